@@ -140,12 +140,13 @@ def _converged(
                 size = np.linalg.norm(finer, axis=(1, 2))
                 u[pending] = finer
                 pending = pending[~(np.isfinite(size) & (change <= TOLERANCE * size))]
-                if len(pending) == 0:
+                hopeless = resolution > 5 * resolutions[0] and not np.isfinite(size).any()
+                if len(pending) == 0 or hopeless:
                     break
         if len(resolutions) > 1 and len(pending) > 0:
             raise ValueError(
                 f"function {start + pending[0]} is not resolved to {TOLERANCE:g} at resolution "
-                f"{resolutions[-1]}: it is too rough, or its solution is too steep or blows up"
+                f"{resolution}: it is too rough, or its solution is too steep or blows up"
             )
         chunks.append(u)
     return np.concatenate(chunks)
