@@ -1,0 +1,1135 @@
+"""Where does attention help a DeepONet? Five variants, three PDEs, two losses, in pure JAX.
+
+A PDE turns an input function a (a source, an initial condition) into a solution u. A DeepONet
+learns that map: from a's readings at m fixed sensors, and a query point x, it predicts u(x).
+An *encoder* reads the sensors, a *trunk* reads x, and a *fusion* step joins the two:
+
+    variant   encoder                                    fusion
+    1         one MLP over all the readings              dot product  (the classical DeepONet)
+    2         one token for each sensor                  cross-attention
+    3         tokens, self-attention, then their mean    dot product
+    4         tokens, each with variant 1's MLP added    cross-attention
+    5         tokens, self-attention                     cross-attention
+
+Each learns either from reference solutions ("data") or from the PDE alone ("physics"). This
+is an independent implementation of Koric, Liu and Koric, "Disentangling Attention in Deep
+Operator Learning" (arXiv 2609.04407); docs/method.md says which values are the paper's.
+
+Shapes:  N functions   m sensors   P points   d coordinates of a point
+         p latent width   h heads   c_a input channels   c_u output channels
+
+    python deeponet_attention.py --pde dr --variant 2 --depth 4
+"""
+
+import argparse
+import hashlib
+import json
+import os
+import sys
+import tempfile
+import time
+import timeit
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import lru_cache, partial
+from operator import methodcaller
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.scipy.ndimage import map_coordinates
+from numpy.typing import ArrayLike
+
+import solvers
+
+__all__ = [
+    "Config", "Data", "Model", "Problem", "Task",
+    "attention", "positional_encoding", "derivatives", "apply", "relative_errors",
+    "configure", "benchmark", "run", "run_seeds", "draw", "unit_grid",
+    "load", "predict", "attention_weights", "pde_residual",
+]  # fmt: skip
+
+# ----------------------------------------------------------------------------------------------
+# 1. Layers
+#
+# Parameters are plain dicts of arrays, and a layer is a pure function of them. Each `init_*`
+# makes the parameters for the function below it. All three act on the last axis alone, so
+# they serve one vector or a whole sequence of tokens.
+# ----------------------------------------------------------------------------------------------
+
+Params = dict[str, Any]
+
+
+def init_weights(key: Array, n_in: int, n_out: int) -> Array:
+    """Variance 1 / n_in, so that a layer's output is about as large as its input."""
+    return jax.random.normal(key, (n_in, n_out)) / n_in**0.5
+
+
+def init_mlp(key: Array, sizes: Sequence[int]) -> list[Params]:
+    keys = jax.random.split(key, len(sizes) - 1)
+    return [
+        {"w": init_weights(key, n_in, n_out), "b": jnp.zeros(n_out)}
+        for key, n_in, n_out in zip(keys, sizes[:-1], sizes[1:], strict=True)
+    ]
+
+
+def mlp(layers: list[Params], x: Array) -> Array:
+    """Affine layers with a GELU between them, and none after the last."""
+    for layer in layers[:-1]:
+        x = jax.nn.gelu(x @ layer["w"] + layer["b"])
+    return x @ layers[-1]["w"] + layers[-1]["b"]
+
+
+def init_layer_norm(width: int) -> Params:
+    return {"gain": jnp.ones(width), "bias": jnp.zeros(width)}
+
+
+def layer_norm(params: Params, x: Array) -> Array:
+    """Give each vector mean 0 and variance 1, then a learned gain and bias."""
+    x = x - x.mean(axis=-1, keepdims=True)
+    x = x * jax.lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + 1e-5)
+    return x * params["gain"] + params["bias"]
+
+
+# ----------------------------------------------------------------------------------------------
+# 2. Attention
+#
+#     Attn(Q, K, V) = softmax(Q Kᵀ / √d_k) V
+#
+# Each query (a row of Q) is compared with every key. The softmax turns the scores into weights
+# that sum to 1, and the result is that weighted mean of the values. The p channels are split
+# among h heads of d_k = p / h, each with its own weights. A score is a sum of d_k products:
+# dividing by √d_k keeps it near 1 at any width, where the softmax still has a gradient.
+# ----------------------------------------------------------------------------------------------
+
+
+def attention(q: Array, k: Array, v: Array, heads: int) -> Array:
+    """(n, p), (m, p), (m, p) -> (n, p)"""
+    q, k, v = (x.reshape(len(x), heads, -1).swapaxes(0, 1) for x in (q, k, v))  # (h, ·, d_k)
+    d_k = q.shape[-1]
+    weights = jax.nn.softmax((q / d_k**0.5) @ k.swapaxes(1, 2))  # (h, n, m)
+    return jnp.concatenate(weights @ v, axis=-1)
+
+
+def init_block(key: Array, width: int) -> Params:
+    # W_K starts as a copy of W_Q. A query then scores highest the tokens that resemble it,
+    # which are those near its own position: a good first guess for a PDE. Both start small, so
+    # that it is only a mild preference.
+    key_q, key_v = jax.random.split(key)
+    w_q, w_v = init_weights(key_q, width, width) / 2, init_weights(key_v, width, width)
+    return {"q": w_q, "k": w_q, "v": w_v, "norm": init_layer_norm(width)}
+
+
+def self_attention(block: Params, tokens: Array, heads: int) -> Array:  # (m, p) -> (m, p)
+    """Every sensor's token reads all the others:  B <- LN(B + Attn(B W_Q, B W_K, B W_V))."""
+    q, k, v = tokens @ block["q"], tokens @ block["k"], tokens @ block["v"]
+    return layer_norm(block["norm"], tokens + attention(q, k, v, heads))
+
+
+def cross_attention(
+    blocks: list[Params], z: Array, keys_values: list[tuple[Array, Array]], heads: int
+) -> tuple[Array, list[Array]]:  # z: (p,)
+    """One point reads the tokens, once a block. Returns the refined z, and each block's query.
+
+    The first block:  Q = z W_Q,      z <- Q + Attn(Q, K, V)
+    Each later one:   Q = LN(z) W_Q,  z <- z + Attn(Q, K, V)
+    """
+    queries = []
+    for i, (block, (k, v)) in enumerate(zip(blocks, keys_values, strict=True)):
+        if i == 0:
+            q = z = z @ block["q"]
+        else:
+            q = layer_norm(block["norm"], z) @ block["q"]
+        z = z + attention(q[None], k, v, heads)[0]
+        queries.append(q)
+    return z, queries
+
+
+# ----------------------------------------------------------------------------------------------
+# 3. Positional encodings
+#
+# Attention ignores the order of its tokens, so each token and each query is told where it is,
+# by adding a fixed vector  γ(x) = (sin ω₁x, sin ω₂x, ..., cos ω₁x, cos ω₂x, ...).  Since
+# γ(x)·γ(x') = Σ cos ω(x - x'), the dot product of two such vectors measures their closeness.
+# An encoding is a (kind, number) pair for each coordinate, which chooses its frequencies ω.
+# ----------------------------------------------------------------------------------------------
+
+
+def frequencies(kind: str, number: float, count: int) -> Array:  # (count,)
+    i = jnp.arange(count)
+    if kind in ("vaswani", "index"):  # the Transformer's: from 1 radian a unit down to 1e-4
+        return 1e4 ** (-i / count)
+    if kind == "harmonics":  # 1, 2, ..., `number` whole cycles, repeated: x = 0 and 1 are alike
+        return 2 * jnp.pi * (i % number + 1)
+    if kind == "cycles":  # from 1 to `number` cycles over the domain
+        return 2 * jnp.pi * jnp.linspace(1, number, count)
+    if kind == "waves":  # from a quarter cycle, so that x = 0 and 1 differ, to `number` cycles
+        return 2 * jnp.pi * jnp.linspace(0.25, number, count)
+    raise ValueError(f"no encoding is called {kind!r}: use vaswani, harmonics, cycles or waves")
+
+
+def positional_encoding(x: Array, width: int, encoding: tuple[tuple[str, float], ...]) -> Array:
+    """γ(x): (d,) in the unit box -> (width,). The pairs share the channels; the rest are 0."""
+    if encoding and encoding[0][0] == "index":  # x becomes its node's number, row by row
+        side = encoding[0][1]
+        x = jnp.round(x[:1] * (side - 1)) * side + jnp.round(x[1:] * (side - 1))
+    gamma = jnp.zeros(0, x.dtype)
+    for coordinate, (kind, number) in zip(x, encoding, strict=False):
+        omega = frequencies(kind, number, width // (2 * len(encoding))).astype(x.dtype)
+        gamma = jnp.concatenate([gamma, jnp.sin(omega * coordinate), jnp.cos(omega * coordinate)])
+    return jnp.pad(gamma, (0, width - len(gamma)))
+
+
+# ----------------------------------------------------------------------------------------------
+# 4. Settings, and what a problem is
+#
+# Two records describe a run. `Config` holds the choices that are ours to make; each of its
+# fields is also a command-line flag. `Problem` holds the facts of one PDE. Nothing after this
+# section asks which PDE it has, so a new one needs only a new `Problem`.
+# ----------------------------------------------------------------------------------------------
+
+
+def setting(text: str, *choices: object) -> Any:
+    return field(metadata={"help": text, "choices": choices or None})
+
+
+@dataclass(frozen=True)
+class Config:
+    """All the settings of a run. `configure` fills them in from a preset."""
+
+    pde: str = setting("diffusion-reaction, Burgers or Poisson", "dr", "burgers", "poisson")
+    variant: int = setting("the architecture; 1 is the classical DeepONet", 1, 2, 3, 4, 5)
+    loss: str = setting("learn from reference solutions, or from the PDE", "data", "physics")
+    depth: int = setting("cross-attention blocks, in variants 2, 4 and 5")
+    preset: str = setting("the source of each setting that is not given", "cpu", "paper")
+    width: int = setting("the latent width p")
+    heads: int = setting("attention heads h; must divide the width")
+    layers: int = setting("layers in the trunk, and in the branch MLP")
+    encoding: str = setting("the positional encodings", "paper", "tuned")
+    max_cycles: int = setting("cycles over the domain of the fastest wave, where it is a choice")
+    train_functions: int = setting("input functions in the training set")
+    functions: int = setting("functions drawn at each step")
+    points: int = setting("points drawn for each of those functions")
+    steps: int = setting("training steps")
+    optimizer: str = setting("the optimiser", "adam", "muon")
+    learning_rate: float = setting("the peak learning rate")
+    condition_weight: float = setting("weight of the initial and boundary terms (physics loss)")
+
+
+Field = Callable[[Array], Array]  # a function of one point, such as u: (d,) -> (c_u,)
+Mismatch = Callable[[Field, Array, Array], Array]  # (u, a, point) -> 0 where u is right
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """The facts of one operator, in physical units. The physics loss alone needs a residual."""
+
+    sensors: np.ndarray  # (m, d_s): where the input function is read
+    box: np.ndarray  # (2, d): the lower and upper corners of the domain
+    token_encoding: tuple[tuple[str, float], ...]
+    query_encoding: tuple[tuple[str, float], ...]
+    input_channels: int = 1
+    output_channels: int = 1
+    residual: Mismatch | None = None
+    # A condition is handed a random point of the box, and moves it to where it applies.
+    conditions: Mapping[str, Mismatch] = field(default_factory=dict)
+    constrain: Callable[[Array, Array, Array], Array] | None = None  # (output, a, point) -> u
+    output_scale: float = 1.0  # the rough size of u, for a loss that may not look at solutions
+    readout_norm: bool = True
+    coordinates: Sequence[str] = ("x", "y", "z")  # names, for figures
+
+
+# ----------------------------------------------------------------------------------------------
+# 5. The five variants
+#
+# A model has two halves. `encode` runs once for each input function, and `decode` once for
+# each point. With a dot product, the whole function must fit into one vector b(a), the same
+# for every point:  u(x) = ⟨b(a), τ(x)⟩ + bias,  where τ is the trunk. With cross-attention
+# each sensor keeps a token, and each point chooses which of them to read. Points never attend
+# to each other, so u(x) is a function of x alone, and can be differentiated by it.
+# ----------------------------------------------------------------------------------------------
+
+
+class Parts(NamedTuple):
+    branch: bool  # an MLP over all m readings at once
+    tokens: bool  # a vector for each sensor
+    self_attention: bool  # among the tokens
+    cross_attention: bool  # from the point to the tokens; without it, a dot product
+
+
+VARIANTS = {
+    1: Parts(branch=True,  tokens=False, self_attention=False, cross_attention=False),
+    2: Parts(branch=False, tokens=True,  self_attention=False, cross_attention=True),
+    3: Parts(branch=False, tokens=True,  self_attention=True,  cross_attention=False),
+    4: Parts(branch=True,  tokens=True,  self_attention=False, cross_attention=True),
+    5: Parts(branch=False, tokens=True,  self_attention=True,  cross_attention=True),
+}  # fmt: skip
+
+
+def init_params(key: Array, config: Config, problem: Problem) -> Params:
+    parts, p, hidden = VARIANTS[config.variant], config.width, [config.width] * config.layers
+    m, d = len(problem.sensors), problem.box.shape[1]
+    c_a, c_u = problem.input_channels, problem.output_channels
+    keys = jax.random.split(key, 6 + config.depth)
+    params: Params = {"trunk": init_mlp(keys[0], [d, *hidden])}
+    if parts.branch:
+        params["branch"] = init_mlp(keys[1], [m * c_a, *hidden])
+    if parts.tokens:
+        params["embed"] = init_mlp(keys[2], [c_a, p])
+        params["token_ffn"] = init_mlp(keys[3], [p, p, p])
+    if parts.self_attention:
+        params["self"] = init_block(keys[4], p)
+    if parts.cross_attention:
+        params["cross"] = [init_block(key, p) for key in keys[6:]]
+        del params["cross"][0]["norm"]  # the first block takes its query as it comes
+        params["readout"] = init_mlp(keys[5], [p, p, c_u])
+        if problem.readout_norm:
+            params["readout_norm"] = init_layer_norm(p)
+    else:
+        params["bias"] = jnp.zeros(c_u)
+    return params
+
+
+def encode(params: Params, config: Config, problem: Problem, a: Array) -> Any:  # a: (m, c_a)
+    """All that `decode` needs to know of a: one p-vector, or each block's keys and values."""
+    parts = VARIANTS[config.variant]
+    branch = mlp(params["branch"], a.ravel()) if parts.branch else 0.0  # (p,)
+    if not parts.tokens:
+        return branch
+
+    extent = np.ptp(problem.sensors, axis=0)
+    sensors = (problem.sensors - problem.sensors.min(axis=0)) / np.where(extent, extent, 1)
+    gamma = jax.vmap(lambda x: positional_encoding(x, config.width, problem.token_encoding))
+    tokens = mlp(params["token_ffn"], mlp(params["embed"], a) + branch)  # (m, p)
+    tokens = tokens + gamma(jnp.asarray(sensors, a.dtype))
+    if parts.self_attention:
+        tokens = self_attention(params["self"], tokens, config.heads)
+    if parts.cross_attention:
+        return [(tokens @ block["k"], tokens @ block["v"]) for block in params["cross"]]
+    return tokens.mean(axis=0)
+
+
+def decode(
+    params: Params, config: Config, problem: Problem, context: Any, x: Array
+) -> tuple[Array, list[Array]]:  # x: (d,) in the unit box
+    """The output at x, (c_u,); and the attention queries, for those who want to look inside."""
+    trunk = mlp(params["trunk"], 2 * x - 1)  # (p,)
+    if not VARIANTS[config.variant].cross_attention:  # each output has its share of the p terms
+        b, tau = (jnp.array_split(v, problem.output_channels) for v in (context, trunk))
+        return jnp.stack(jax.tree.map(jnp.dot, b, tau)) + params["bias"], []
+
+    z = trunk + positional_encoding(x, config.width, problem.query_encoding)
+    z, queries = cross_attention(params["cross"], z, context, config.heads)
+    if problem.readout_norm:
+        z = layer_norm(params["readout_norm"], z)
+    return mlp(params["readout"], z), queries
+
+
+# ----------------------------------------------------------------------------------------------
+# 6. A model, in physical units
+#
+# A network learns best from numbers near 1, but a PDE is stated in units of its own. A `Model`
+# is the parameters together with the scales that lead from one to the other. It is a pytree
+# whose only leaves are the parameters, so `jax.jit` and `jax.grad` take it as it is.
+# ----------------------------------------------------------------------------------------------
+
+
+class Scale(NamedTuple):
+    shift: tuple[float, ...]  # one for each channel
+    size: tuple[float, ...]
+
+    def standardise(self, x: Any) -> Any:
+        return (x - np.array(self.shift)) / np.array(self.size)
+
+    def restore(self, x: Any) -> Any:
+        return x * np.array(self.size) + np.array(self.shift)
+
+
+@partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["params"],
+    meta_fields=["config", "problem", "a_scale", "x_scale", "u_scale"],
+)
+@dataclass(frozen=True, eq=False)
+class Model:
+    params: Params
+    config: Config
+    problem: Problem
+    a_scale: Scale
+    x_scale: Scale  # the problem's box <-> the unit box
+    u_scale: Scale
+
+
+def network(model: Model, a: Array) -> Field:
+    """Encode a once, and return u as a function of one point. All three are standardised."""
+    params, config, problem = model.params, model.config, model.problem
+    dtype = params["trunk"][0]["w"].dtype
+    context = encode(params, config, problem, a.astype(dtype))
+
+    def u(x: Array) -> Array:
+        output, _ = decode(params, config, problem, context, x.astype(dtype))
+        if problem.constrain is None:
+            return output
+        physical = model.u_scale.restore(output), model.a_scale.restore(a), model.x_scale.restore(x)
+        return model.u_scale.standardise(problem.constrain(*physical))
+
+    return u
+
+
+def solution(model: Model, a: Array) -> Field:
+    """The same in physical units: the operator that we set out to learn, a -> u."""
+    u = network(model, model.a_scale.standardise(a))
+    return lambda point: model.u_scale.restore(u(model.x_scale.standardise(point)))
+
+
+@partial(jax.jit, static_argnames="operator")
+@jax.default_matmul_precision("highest")  # a GPU's default keeps only about three digits
+def apply(model: Model, a: Array, points: Array, operator: Callable = solution) -> Array:
+    """(m, c_a), (P, d) -> (P, c_u). Pure and differentiable; chunks of points bound its memory."""
+    numbers_per_point = len(a) * model.config.heads + model.config.width
+    return jax.lax.map(operator(model, a), points, batch_size=1 + 2**22 // numbers_per_point)
+
+
+# ----------------------------------------------------------------------------------------------
+# 7. The three problems
+#
+# Each lives on the unit square. Its residual is the PDE with all terms moved to one side, and
+# its conditions are written likewise: each is zero for the true solution. They are stated for
+# any callable u, whose derivatives come from automatic differentiation. A point has only d
+# coordinates, so forward mode, at one pass for each derivative, is the cheap way to get them.
+# ----------------------------------------------------------------------------------------------
+
+
+def derivatives(u: "Field", point: Array) -> tuple[Array, list[Array], list[Array]]:
+    """u, [∂u/∂x_i] and [∂²u/∂x_i²] at a point. Under `jit`, those left unused cost nothing."""
+    axes = jnp.eye(len(point), dtype=point.dtype)
+
+    def value_and_slopes(x: Array) -> tuple[Array, list[Array]]:
+        value, along = jax.linearize(u, x)  # forward mode, with u itself computed only once
+        return value, [along(axis) for axis in axes]
+
+    (value, slopes), along = jax.linearize(value_and_slopes, point)
+    return value, slopes, [along(axis)[1][i] for i, axis in enumerate(axes)]
+
+
+def interpolate(grid: Array, point: Array) -> Array:
+    """Linear interpolation between values on an even grid over the unit box."""
+    index = [x * (n - 1) for x, n in zip(point, grid.shape, strict=True)]
+    return map_coordinates(grid, index, order=1, mode="nearest")
+
+
+def unit_grid(*sides: int) -> np.ndarray:  # (number of nodes, len(sides)), row by row
+    axes = np.meshgrid(*(np.linspace(0, 1, n) for n in sides), indexing="ij")
+    return np.stack(axes, axis=-1).reshape(-1, len(sides))
+
+
+def diffusion_reaction(config: Config) -> Problem:
+    """u_t = 0.01 u_xx + 0.01 u² + f(x),  with u = 0 at t = 0, x = 0 and x = 1.  The input is f."""
+    # The solver takes f to be a spline between the sensors. The residual must see the same f.
+    spline = solvers.spline_matrix(100, np.linspace(0, 1, 16 * 99 + 1))
+
+    def residual(field: Field, a: Array, point: Array) -> Array:
+        u, (_, u_t), (u_xx, _) = derivatives(field, point)
+        f = interpolate(jnp.dot(spline, a[:, 0]), point[:1])
+        return u_t - 0.01 * u_xx - 0.01 * u**2 - f
+
+    def initial(u: Field, a: Array, point: Array) -> Array:
+        return u(point.at[1].set(0))
+
+    def boundary(u: Field, a: Array, point: Array) -> Array:
+        return u(point.at[0].set(jnp.round(point[0])))  # the nearer end
+
+    tuned, vaswani = (("waves", config.max_cycles), ("waves", 1)), (("vaswani", 1),)
+    return Problem(
+        sensors=unit_grid(100),
+        box=unit_grid(2, 2)[[0, -1]],
+        token_encoding=tuned if config.encoding == "tuned" else vaswani,
+        query_encoding=tuned if config.encoding == "tuned" else vaswani * 2,
+        residual=residual,
+        conditions={"initial": initial, "boundary": boundary},
+        output_scale=0.5,  # u is about t · f, and f has variance 1
+        coordinates=("x", "t"),
+    )
+
+
+def burgers(config: Config) -> Problem:
+    """u_t + u u_x = 0.01 u_xx,  with u and u_x periodic in x.  The input is u at t = 0."""
+
+    def residual(field: Field, a: Array, point: Array) -> Array:
+        u, (u_x, u_t), (u_xx, _) = derivatives(field, point)
+        return u_t + u * u_x - 0.01 * u_xx
+
+    def initial(u: Field, a: Array, point: Array) -> Array:
+        sensor = jnp.round(100 * point[0])  # the nearest one
+        return u(jnp.array([sensor / 100, 0])) - a[sensor.astype(int)]
+
+    def periodic(field: Field, a: Array, point: Array) -> Array:
+        ends = jnp.array([[0, point[1]], [1, point[1]]])
+        u, (u_x, _), _ = jax.vmap(partial(derivatives, field))(ends)
+        return jnp.concatenate([u[1] - u[0], u_x[1] - u_x[0]])
+
+    tuned = (("harmonics", config.max_cycles), ("waves", 1))
+    paper = (("harmonics", 4), ("vaswani", 1))
+    return Problem(
+        sensors=unit_grid(101),
+        box=unit_grid(2, 2)[[0, -1]],
+        token_encoding=tuned if config.encoding == "tuned" else paper,
+        query_encoding=tuned if config.encoding == "tuned" else paper,
+        residual=residual,
+        conditions={"initial": initial, "periodic": periodic},
+        output_scale=0.2,  # the size of the inputs, which u never outgrows
+        coordinates=("x", "t"),
+    )
+
+
+def poisson(config: Config) -> Problem:
+    """0.01 (u_xx + u_yy) + f(x, y) = 0,  with u = 0 on the edge.  The input is f."""
+
+    def residual(field: Field, a: Array, point: Array) -> Array:
+        _, _, (u_xx, u_yy) = derivatives(field, point)
+        return 0.01 * (u_xx + u_yy) + interpolate(a.reshape(32, 32), point)
+
+    def boundary(u: Field, a: Array, point: Array) -> Array:
+        along, side = point[0], jnp.floor(4 * point[1]).astype(int)
+        return u(jnp.array([[0, along], [1, along], [along, 0], [along, 1]])[side])
+
+    tuned, index = (("waves", config.max_cycles),) * 2, (("index", 32),)
+    # A node's number has no derivative, so the paper's physics models encode x and y instead.
+    query = index if config.loss == "data" else (("cycles", config.max_cycles),) * 2
+    return Problem(
+        sensors=unit_grid(32, 32),
+        box=unit_grid(2, 2)[[0, -1]],
+        token_encoding=tuned if config.encoding == "tuned" else index,
+        query_encoding=tuned if config.encoding == "tuned" else query,
+        residual=residual,
+        conditions={"boundary": boundary},
+        readout_norm=config.loss == "data",
+    )
+
+
+# ----------------------------------------------------------------------------------------------
+# 8. Grouped sampling, and the two losses
+#
+# A step draws a few functions, and many points for each. The encoder then runs once for a
+# function, not once for a point. Each loss is a dict of named terms:
+#
+#     data:     mean (u - reference)²
+#     physics:  mean residual²  +  mean condition², for each condition
+# ----------------------------------------------------------------------------------------------
+
+
+class Data(NamedTuple):
+    inputs: Any  # (N, m, c_a)
+    points: Any = None  # (P, d), or (N, P, d) if each function has its own
+    values: Any = None  # (N, P, c_u). The physics loss needs neither points nor values.
+
+
+def data_loss(model: Model, data: Data, i: Array, key: Array) -> dict[str, Array]:
+    """The loss of function i, at some of the points where its solution is known."""
+    j = jax.random.randint(key, (model.config.points,), 0, data.values.shape[1])
+    points = data.points[j] if data.points.ndim == 2 else data.points[i, j]
+    u = network(model, data.inputs[i])
+    return {"data": jnp.mean((jax.vmap(u)(points) - data.values[i, j]) ** 2)}
+
+
+def physics_loss(model: Model, data: Data, i: Array, key: Array) -> dict[str, Array]:
+    """The loss of function i, at fresh points anywhere in the domain."""
+    problem, count = model.problem, model.config.points
+    assert problem.residual is not None
+    a = model.a_scale.restore(data.inputs[i])
+    u = solution(model, a)
+    few = max(1, count // 4)  # an edge needs fewer points than the interior
+    points = model.x_scale.restore(jax.random.uniform(key, (count + few, problem.box.shape[1])))
+
+    def mean_square(mismatch: Mismatch, points: Array) -> Array:
+        return jnp.sum(jax.vmap(lambda point: mismatch(u, a, point))(points) ** 2) / len(points)
+
+    terms = {name: mean_square(c, points[count:]) for name, c in problem.conditions.items()}
+    return {"residual": mean_square(problem.residual, points[:count]), **terms}
+
+
+def batch_loss(model: Model, data: Data, key: Array) -> tuple[Array, dict[str, Array]]:
+    """One step's total loss, and its terms. `data` is standardised."""
+    config = model.config
+    keys = jax.random.split(key, config.functions + 1)
+    drawn = jax.random.randint(keys[0], (config.functions,), 0, len(data.inputs))
+    loss = data_loss if config.loss == "data" else physics_loss
+    terms = jax.tree.map(jnp.mean, jax.vmap(partial(loss, model, data))(drawn, keys[1:]))
+    weights = dict.fromkeys(model.problem.conditions, config.condition_weight)
+    return sum(weights.get(name, 1) * term for name, term in terms.items()), terms
+
+
+# ----------------------------------------------------------------------------------------------
+# 9. Training and scoring
+#
+# The data stays on the device, and one compiled call takes many steps. A step's randomness
+# depends only on the seed and the step's number, so a run that is stopped and resumed ends
+# on the same parameters. The score of a held-out function is its relative L2 error,
+# ‖prediction - reference‖ / ‖reference‖ over the whole grid, in physical units.
+# ----------------------------------------------------------------------------------------------
+
+
+class State(NamedTuple):
+    model: Model
+    optimizer: optax.OptState
+    step: Array
+    history: dict[str, Array]  # each loss term, at each step
+
+
+def make_optimizer(config: Config) -> optax.GradientTransformation:
+    def rate(step: Any) -> Array:  # up over the first 2% of the steps, then down to 0 on a parabola
+        done = (step + 0.5) / config.steps
+        return config.learning_rate * jnp.minimum(done / 0.02, 1) * (1 - done) ** 2
+
+    # Adam rescales each weight's update by itself. Muon rescales each matrix's as a whole, so
+    # that all of its directions learn at the same pace.
+    update = optax.adam(rate) if config.optimizer == "adam" else optax.contrib.muon(rate)
+    return optax.chain(optax.clip_by_global_norm(1.0), update)
+
+
+def init_state(model: Model, data: Data, key: Array) -> State:
+    _, terms = jax.eval_shape(batch_loss, model, data, key)
+    history = {name: jnp.zeros(model.config.steps) for name in terms}
+    return State(model, make_optimizer(model.config).init(model), jnp.array(0), history)
+
+
+@jax.jit
+@jax.default_matmul_precision("highest")
+def train(state: State, data: Data, key: Array, stop: int) -> State:
+    """Take steps until `state.step` reaches `stop`."""
+    optimizer = make_optimizer(state.model.config)
+
+    def take_step(state: State) -> State:
+        model, moments, step, history = state
+        grads, terms = jax.grad(batch_loss, has_aux=True)(
+            model, data, jax.random.fold_in(key, step)
+        )
+        updates, moments = optimizer.update(grads, moments, model)
+        history = {name: history[name].at[step].set(terms[name]) for name in history}
+        return State(optax.apply_updates(model, updates), moments, step + 1, history)
+
+    return jax.lax.while_loop(lambda state: state.step < stop, take_step, state)
+
+
+def relative_errors(predicted: np.ndarray, reference: np.ndarray) -> np.ndarray:
+    """(N, P, c_u) twice -> (N, c_u). A reference of all zeros borrows the others' mean norm."""
+    size = np.linalg.norm(reference, axis=1)
+    size = np.where(size > 0, size, size.mean(axis=0))
+    return np.linalg.norm(predicted - reference, axis=1) / np.where(size > 0, size, 1)
+
+
+# ==============================================================================================
+# The tutorial ends here. What follows runs it: presets, data sets, checks, checkpoints, the
+# figure and the command line.
+# ==============================================================================================
+
+FORMAT = 1  # of checkpoints and of result.json
+
+BENCHMARKS: dict[str, tuple[Callable, Callable, Callable, tuple[int, int]]] = {
+    # the problem, its random inputs, its solver, its output grid
+    "dr": (diffusion_reaction, solvers.random_smooth_field, solvers.solve_diffusion_reaction,
+           (100, 100)),
+    "burgers": (burgers, solvers.random_periodic_field, solvers.solve_burgers, (101, 101)),
+    "poisson": (poisson, solvers.random_rough_field, solvers.solve_poisson, (32, 32)),
+}  # fmt: skip
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "cpu": dict(width=32, layers=3, encoding="tuned", optimizer="muon"),
+    "paper": dict(width=128, layers=4, encoding="paper", optimizer="adam"),
+}
+BUDGET_COLUMNS = "heads max_cycles functions points steps learning_rate condition_weight"
+BUDGETS = {  # never by variant: the comparison is controlled
+    ("cpu", "dr", "data"):           (2, 4,  8,  64,  40_000, 1e-2, 1.0),
+    ("cpu", "dr", "physics"):        (2, 4,  8,  64,  20_000, 1e-2, 1.0),
+    ("cpu", "burgers", "data"):      (2, 4,  8,  64,  40_000, 1e-2, 1.0),
+    ("cpu", "burgers", "physics"):   (2, 4,  8,  64,  20_000, 1e-2, 1.0),
+    ("cpu", "poisson", "data"):      (2, 4,  2, 128,   8_000, 1e-2, 1.0),
+    ("cpu", "poisson", "physics"):   (2, 2,  2, 128,  10_000, 1e-2, 1.0),
+    ("paper", "dr", "data"):         (4, 2, 64, 128, 100_000, 1e-3, 1.0),
+    ("paper", "dr", "physics"):      (4, 2, 64, 128, 100_000, 1e-3, 1.0),
+    ("paper", "burgers", "data"):    (4, 2, 64, 128, 100_000, 1e-3, 1.0),
+    ("paper", "burgers", "physics"): (4, 2, 64, 128, 100_000, 1e-3, 1.0),
+    ("paper", "poisson", "data"):    (4, 2, 32, 256, 100_000, 1e-3, 1.0),
+    ("paper", "poisson", "physics"): (4, 2, 32, 256, 100_000, 1e-3, 1.0),
+}  # fmt: skip
+
+
+def configure(**settings: Any) -> Config:
+    """A checked `Config`: the given settings, and the preset's for the rest."""
+    given = {"pde": "dr", "variant": 2, "loss": "data", "depth": 1, "preset": "cpu"} | settings
+    known = {f.name: f for f in fields(Config)}
+    for name, value in given.items():
+        if name not in known:
+            raise ValueError(f"no setting is called {name}; choose from {', '.join(known)}")
+        flag, kind, choices = _flag(name), known[name].type, known[name].metadata["choices"]
+        if choices and value not in choices:
+            raise ValueError(f"{flag} must be one of {choices}, not {value!r}")
+        if kind is not str and not (isinstance(value, (int, kind)) and 0 < value < 2**31):
+            number = "whole number" if kind is int else "number"
+            raise ValueError(f"{flag} must be a positive {number} below 2^31, not {value!r}")
+    budget = BUDGETS[given["preset"], given["pde"], given["loss"]]
+    preset = PRESETS[given["preset"]] | dict(zip(BUDGET_COLUMNS.split(), budget, strict=True))
+    preset["train_functions"] = 2000 if given["pde"] == "burgers" else 5000
+    config = Config(**preset | given)
+    if config.width % config.heads:
+        raise ValueError(f"--heads {config.heads} must divide --width {config.width}")
+    if config.depth > 1 and not VARIANTS[config.variant].cross_attention:
+        raise ValueError(f"variant {config.variant} has no cross-attention: leave --depth at 1")
+    return config
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+class Task(NamedTuple):
+    problem: Problem
+    train: Data
+    test: Data
+
+
+@lru_cache(maxsize=1)  # so that a second seed neither solves nor compiles again
+def benchmark(config: Config, validation: bool = False) -> Task:
+    """One of the paper's problems, with its data. To tune, score on the `validation` functions."""
+    problem, random_inputs, solve, grid = BENCHMARKS[config.pde]
+
+    def make(stream: int, count: int, solved: bool) -> Data:
+        a = random_inputs(np.random.default_rng(stream), count)
+        labels = (unit_grid(*grid), solve(a).reshape(count, -1, 1)) if solved else ()
+        return Data(a.reshape(count, -1, 1), *labels)
+
+    train_data = make(0, config.train_functions, solved=config.loss == "data")
+    return Task(problem(config), train_data, make(2 if validation else 1, 200, solved=True))
+
+
+def _checked(name: str, array: ArrayLike, *shape: int | str) -> np.ndarray:
+    """`array`, finite and of this shape. A letter is any size; a last axis of 1 may be absent."""
+    given = x = np.asarray(array)
+    if x.ndim == len(shape) - 1 and shape[-1] == 1:
+        x = x[..., None]
+    fits = all(n == want or isinstance(want, str) for n, want in zip(x.shape, shape, strict=False))
+    if x.ndim != len(shape) or x.size == 0 or not fits:
+        raise ValueError(
+            f"{name} must have shape ({', '.join(map(str, shape))}), not {given.shape}"
+        )
+    if x.dtype.kind not in "biuf" or not np.isfinite(x).all():
+        raise ValueError(f"{name} must be real, finite numbers, with no NaN")
+    return x
+
+
+def _checked_data(problem: Problem, data: Data) -> Data:
+    inputs = _checked("inputs", data.inputs, "N", len(problem.sensors), problem.input_channels)
+    if data.points is None:
+        return Data(inputs)
+    each = (len(inputs),) if np.ndim(data.points) == 3 else ()
+    points = _checked("points", data.points, *each, "P", problem.box.shape[1])
+    for kind, side in problem.query_encoding:
+        if kind == "index":
+            at = (points - problem.box[0]) / np.ptp(problem.box, axis=0) * (side - 1)
+            if np.abs(at - np.clip(np.round(at), 0, side - 1)).max() > 1e-3:
+                raise ValueError(
+                    f"this model is defined on the nodes of its {side} x {side} grid only; for "
+                    "other points, train with --encoding tuned"
+                )
+    if data.values is None:
+        return Data(inputs, points)
+    shape = len(inputs), points.shape[-2], problem.output_channels
+    return Data(inputs, points, _checked("values", data.values, *shape))
+
+
+def _evaluate(operator: Callable, model: Model, inputs: ArrayLike, points: ArrayLike) -> np.ndarray:
+    a, x, _ = _checked_data(model.problem, Data(inputs, np.asarray(points)))
+    x = np.broadcast_to(x.astype(float), (len(a), *x.shape[-2:]))
+    with jax.enable_x64(True):  # for the scaling, so that an offset in the data costs no digits
+        rows = [apply(model, a[i].astype(float), x[i], operator) for i in range(len(a))]
+    return np.stack(rows, dtype=np.float64)
+
+
+def predict(model: Model, inputs: ArrayLike, points: ArrayLike) -> np.ndarray:
+    """(N, m, c_a), (P, d) or (N, P, d) -> (N, P, c_u), in physical units.
+
+    With one channel, inputs may be (N, m); a single output channel then comes as (N, P).
+    """
+    u = _evaluate(solution, model, inputs, points)
+    return u[..., 0] if np.ndim(inputs) == 2 and u.shape[-1] == 1 else u
+
+
+def _residual(model: Model, a: Array) -> Field:
+    if model.problem.residual is None:
+        raise ValueError("this model's problem has no residual: use load(path, problem)")
+    return partial(model.problem.residual, solution(model, a), a)
+
+
+def pde_residual(model: Model, inputs: ArrayLike, points: ArrayLike) -> np.ndarray:
+    """How far the prediction is from obeying the PDE: (N, P), or (N, P, equations)."""
+    if any(kind == "index" for kind, _ in model.problem.query_encoding):
+        raise ValueError("a model defined on grid nodes only has no derivatives, so no residual")
+    r = _evaluate(_residual, model, inputs, points)
+    return r[..., 0] if r.shape[2:] == (1,) else r
+
+
+def _weights(model: Model, a: Array) -> Field:
+    setup, heads = (model.params, model.config, model.problem), model.config.heads
+    context = encode(*setup, model.a_scale.standardise(a).astype(jnp.float32))
+    one_hot = jnp.tile(jnp.eye(len(a), dtype=jnp.float32), heads)  # these values yield the weights
+
+    def weights(point: Array) -> Array:
+        _, queries = decode(*setup, context, model.x_scale.standardise(point).astype(jnp.float32))
+        pairs = zip(queries, context, strict=True)
+        rows = [attention(q[None], k, one_hot, heads) for q, (k, _) in pairs]
+        return jnp.stack(rows).reshape(len(rows), heads, len(a))
+
+    return weights
+
+
+def attention_weights(model: Model, inputs: ArrayLike, points: ArrayLike) -> np.ndarray:
+    """The cross-attention that each point pays to each sensor: (N, P, depth, h, m)."""
+    if not VARIANTS[model.config.variant].cross_attention:
+        raise ValueError(f"variant {model.config.variant} has no cross-attention; try 2, 4 or 5")
+    return _evaluate(_weights, model, inputs, points)
+
+
+def _scale(shift: ArrayLike, size: ArrayLike) -> Scale:
+    return Scale(*map(tuple, np.array([shift, size], float).tolist()))
+
+
+def _prepare(config: Config, task: Task, key: Array) -> tuple[Model, Data]:
+    """An untrained model, and its training data: standardised in float64, then on the device."""
+
+    def fit(x: np.ndarray) -> Scale:  # a function at a time, to spare memory
+        mean = x.mean(axis=(0, 1), dtype=np.float64)
+        std = np.sqrt(np.mean([((row - mean) ** 2).mean(axis=0) for row in x], axis=0))
+        return _scale(mean, np.where(np.ptp(x, axis=(0, 1)) > 0, std, 1))
+
+    def on_device(scale: Scale, x: np.ndarray) -> Array:
+        rows = map(scale.standardise, x)
+        return jnp.asarray(np.fromiter(rows, np.dtype((np.float32, x.shape[1:])), len(x)))
+
+    problem, data, ones = task.problem, task.train, np.ones(task.problem.output_channels)
+    extent = np.ptp(problem.box, axis=0)
+    scales = [fit(data.inputs), _scale(problem.box[0], np.where(extent > 0, extent, 1))]
+    if config.loss == "data":
+        scales.append(fit(data.values))
+        data = Data(*map(on_device, scales, data))
+    else:
+        scales.append(_scale(0 * ones, problem.output_scale * ones))
+        data = Data(on_device(scales[0], data.inputs))
+    return Model(init_params(key, config, problem), config, problem, *scales), data
+
+
+def write_atomically(path: Path, write: Callable[[Any], object]) -> None:
+    """Write beside `path`, then rename: a failure leaves the old file whole."""
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        with temporary.open("wb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _describe(problem: Problem) -> dict[str, Any]:
+    """The part of a problem that is data, as JSON holds it."""
+    code = "residual", "conditions", "constrain"
+    facts = {name: value for name, value in vars(problem).items() if name not in code}
+    return json.loads(json.dumps(facts, default=lambda x: x.tolist()))
+
+
+def _named(tree: Any, prefix: str) -> dict[str, Any]:
+    name = partial(jax.tree_util.keystr, simple=True, separator="/")
+    return {f"{prefix}/{name(path)}": x for path, x in jax.tree.leaves_with_path(tree)}
+
+
+def _save(path: Path, state: State, record: dict[str, Any]) -> None:
+    model = state.model
+    meta = record | {
+        "format": FORMAT,
+        "config": asdict(model.config),
+        "problem": _describe(model.problem),
+        "constrained": model.problem.constrain is not None,
+        "scales": [model.a_scale, model.x_scale, model.u_scale],
+    }
+    text = json.dumps(meta)
+    write_atomically(path, lambda file: np.savez(file, meta=text, **_named(state, "state")))
+
+
+def _read(path: Path, template: Any = None, prefix: str = "state") -> tuple[dict[str, Any], Any]:
+    """A checkpoint's description, and its arrays in the shape of the pytree `template`."""
+    with path.open("rb") as file:
+        try:
+            archive = np.load(file, allow_pickle=False)
+            meta = json.loads(archive["meta"].item())
+            if meta["format"] == FORMAT and meta.keys() >= {"config", "problem", "scales"}:
+                wanted = _named(template, prefix).items()
+                arrays = [jnp.asarray(archive[name].reshape(x.shape)) for name, x in wanted]
+                return meta, jax.tree.unflatten(jax.tree.structure(template), arrays)
+        except Exception as error:  # zipfile, NumPy and json each have their own ways to fail
+            raise ValueError(f"{path} is cut short, or is no checkpoint: move it away") from error
+    raise ValueError(f"{path} is not a checkpoint of format {FORMAT}; it may need a newer release")
+
+
+def load(path: str | Path, problem: Problem | None = None) -> Model:
+    """The model in a checkpoint. A problem of your own brings back its residual and `constrain`."""
+    meta, _ = _read(Path(path))
+    config, facts = Config(**meta["config"]), meta["problem"]
+    if problem is not None:
+        if _describe(problem) != facts or (problem.constrain is not None) != meta["constrained"]:
+            raise ValueError(f"{path} was trained on another problem than the one given")
+    elif meta["constrained"]:
+        raise ValueError(f"{path} was trained with `constrain`: use load(path, problem)")
+    else:
+        problem = Problem(**facts | {name: np.array(facts[name]) for name in ("sensors", "box")})
+        if config.pde in BENCHMARKS:
+            problem = replace(problem, residual=BENCHMARKS[config.pde][0](config).residual)
+    shapes = jax.eval_shape(lambda: init_params(jax.random.key(0), config, problem))
+    _, params = _read(Path(path), shapes, "state/model/params")
+    return Model(params, config, problem, *(_scale(*s) for s in meta["scales"]))
+
+
+def _adopt(config: Config, task: Task) -> tuple[Config, Task]:
+    """Check a task of your own, and name its run after its contents."""
+    problem = task.problem
+    if config.loss == "physics" and problem.residual is None:
+        raise ValueError("the physics loss needs a problem with a residual: use --loss data")
+    if config.width < problem.output_channels:
+        raise ValueError(f"--width must be at least the {problem.output_channels} output channels")
+    train_data = task.train if config.loss == "data" else Data(task.train.inputs)
+    task = Task(problem, _checked_data(problem, train_data), _checked_data(problem, task.test))
+    if task.test.values is None or (config.loss == "data" and task.train.values is None):
+        raise ValueError("the held-out data, and the data loss, need points and values")
+    digest = hashlib.sha256(json.dumps([_describe(problem), list(problem.conditions)]).encode())
+    for array in jax.tree.leaves(task[1:]):
+        digest.update(np.ascontiguousarray(array))
+    name = "own-" + digest.hexdigest()[:8]
+    return replace(config, pde=name, train_functions=len(task.train.inputs)), task
+
+
+def _refuse_another_run(path: Path, found: dict[str, Any], wanted: dict[str, Any]) -> None:
+    differences = [f"{k} {found.get(k)}, not {v}" for k, v in wanted.items() if found.get(k) != v]
+    if differences:
+        raise ValueError(f"{path} holds another run ({'; '.join(differences)}): change --out")
+
+
+def run(
+    config: Config,
+    seed: int = 0,
+    task: Task | None = None,
+    checkpoint: str | Path | None = None,
+    checkpoint_every: int = 1000,
+    log: Callable[[str], object] = lambda line: print(line, flush=True),
+) -> tuple[Model, dict[str, Any]]:
+    """Train and score one model. Given a `checkpoint` path, resume from it and save to it."""
+    config, task = (config, benchmark(config)) if task is None else _adopt(config, task)
+    init_key, key = jax.random.split(jax.random.key(seed))
+    model, data = _prepare(config, task, init_key)
+    state, record = init_state(model, data, key), {"seed": seed, "train_seconds": 0.0}
+    if checkpoint and Path(checkpoint).exists():
+        meta, _ = _read(Path(checkpoint))
+        found = meta["config"] | {"seed": meta["seed"]}
+        _refuse_another_run(Path(checkpoint), found, asdict(config) | {"seed": seed})
+        state, record = _read(Path(checkpoint), state)[1], {name: meta[name] for name in record}
+        log(f"seed {seed}: resuming from step {state.step} of {config.steps}")
+
+    clock = time.perf_counter()
+    compiled = train.lower(state, data, key, 0).compile()
+    record["compile_seconds"] = time.perf_counter() - clock
+    step = shown = int(state.step)
+    while step < config.steps:
+        stop = min(step + 100, config.steps, (step // checkpoint_every + 1) * checkpoint_every)
+        clock = time.perf_counter()
+        state = jax.block_until_ready(compiled(state, data, key, stop))
+        record["train_seconds"] += time.perf_counter() - clock
+        step, history = stop, jax.device_get(state.history)
+        finite = np.isfinite(sum(history.values()))
+        if not finite.all() or not all(np.isfinite(x).all() for x in jax.tree.leaves(state.model)):
+            at = step if finite.all() else finite.argmin() + 1
+            raise FloatingPointError(f"the loss is not finite at step {at}: lower --learning-rate")
+        if checkpoint and (step % checkpoint_every == 0 or step == config.steps):
+            _save(Path(checkpoint), state, record)
+        if not shown or 20 * step // config.steps > 20 * shown // config.steps:
+            terms = "  ".join(f"{k} {v[shown:step].mean():.2e}" for k, v in history.items())
+            left = round(record["train_seconds"] / step * (config.steps - step))
+            log(f"step {step:>6}/{config.steps}  {terms}  {left // 60}:{left % 60:02} left")
+            shown = step
+
+    result = record | _score(state.model, task.test)
+    return state.model, result | {"history": jax.device_get(state.history)}
+
+
+def _first(data: Data) -> tuple[np.ndarray, np.ndarray]:
+    return data.inputs[:1], data.points[0] if data.points.ndim == 3 else data.points
+
+
+def _score(model: Model, test: Data) -> dict[str, Any]:
+    errors = relative_errors(predict(model, test.inputs, test.points), test.values).mean(axis=1)
+    seconds = timeit.repeat(lambda: predict(model, *_first(test)), number=1, repeat=11)
+    return {
+        "parameters": sum(x.size for x in jax.tree.leaves(model)),
+        "error_mean": float(errors.mean()),
+        "error_std": float(errors.std()),
+        "inference_ms": 1e3 * float(np.median(seconds)),
+        "errors": errors.tolist(),
+    }
+
+
+def draw(model: Model, result: dict[str, Any], test: Data | None = None) -> Any:
+    """A matplotlib figure of the first held-out function (its first channel), and of the loss."""
+    from matplotlib.figure import Figure
+
+    problem, figure = model.problem, Figure(figsize=(12, 7), layout="constrained")
+    if test is None and model.config.pde not in BENCHMARKS:
+        raise ValueError("this model has data of its own: use draw(model, result, task.test)")
+    test = benchmark(model.config).test if test is None else _checked_data(problem, test)
+    (a, points), reference = _first(test), test.values[0, :, 0]
+    predicted = predict(model, a, points)[0, :, 0]
+
+    def panel(place: int, title: str, x: np.ndarray, values: np.ndarray, **colours: Any) -> None:
+        d, sides = min(x.shape[1], 3), [np.unique(column) for column in x.T]
+        axes = figure.add_subplot(2, 3, place, title=title, projection="3d" if d == 3 else None)
+        names = ["sensor position"] if place == 1 and d == 1 else problem.coordinates[:d]
+        axes.set(**dict(zip(("xlabel", "ylabel", "zlabel"), names, strict=False)))
+        order = np.lexsort(x.T)
+        if d == 1:
+            axes.plot(x[order], values[order])
+        elif x.shape[1] == 2 and len(sides[0]) * len(sides[1]) == len(x):
+            grid = values[order].reshape(len(sides[1]), -1)
+            figure.colorbar(axes.pcolormesh(*sides, grid, **colours))
+        else:
+            figure.colorbar(axes.scatter(*x.T[:3], c=values, marker=".", **colours), pad=0.1)
+
+    shared = {"vmin": reference.min(), "vmax": reference.max()}
+    error, limit = predicted - reference, np.abs(predicted - reference).max()
+    panel(1, "input function", problem.sensors, a[0, :, 0])
+    panel(2, "reference u", points, reference, **shared)
+    panel(3, "predicted u", points, predicted, **shared)
+    panel(6, "predicted - reference", points, error, cmap="RdBu_r", vmin=-limit, vmax=limit)
+    axes = figure.add_subplot(2, 3, (4, 5), title="training loss", xlabel="step", yscale="log")
+    for name, losses in result["history"].items():
+        bins = np.array_split(np.arange(len(losses)), min(len(losses), 200))
+        axes.plot([i[-1] + 1 for i in bins], [losses[i].mean() for i in bins], label=name)
+    axes.legend()
+    figure.suptitle(f"{_cell(model.config)}: mean relative L2 error {result['error_mean']:.2e}")
+    return figure
+
+
+def _cell(config: Config) -> str:
+    return f"{config.pde}-v{config.variant}-{config.loss}-depth{config.depth}-{config.preset}"
+
+
+def _finished_runs(path: Path, config: Config) -> dict[int, dict[str, Any]]:
+    if not path.exists():
+        return {}
+    try:
+        result = json.loads(path.read_bytes())
+        found = result["config"] | {"format": result["format"]}
+        runs = {entry["seed"]: entry for entry in result["runs"]}
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is not a result of this program: change --out") from error
+    _refuse_another_run(path, found, asdict(config) | {"format": FORMAT})
+    return runs
+
+
+def run_seeds(
+    config: Config,
+    seeds: Sequence[int] = (0,),
+    out: str | Path | None = None,
+    task: Task | None = None,
+    checkpoint_every: int = 1000,
+) -> dict[str, Any]:
+    """What the command line does: `run` each unfinished seed, and keep its files in `out`."""
+    if not seeds or not all(0 <= seed < 2**31 for seed in seeds) or checkpoint_every < 1:
+        raise ValueError("--seeds must be from 0 to 2^31 - 1, and --checkpoint-every at least 1")
+    if task is not None:
+        config, task = _adopt(config, task)
+    code = Path(__file__).read_bytes() + Path(solvers.__file__).read_bytes()
+    digest = hashlib.sha256(repr(config).encode() + code).hexdigest()[:8]
+    out = Path(out or f"runs/{_cell(config)}-{digest}")
+    summary = out / "result.json"
+    runs = _finished_runs(summary, config)
+    for path in out.glob("seed*.npz"):
+        _refuse_another_run(path, _read(path)[0]["config"], asdict(config))
+    for path in out.glob("seed*.png"):
+        if not runs and not path.with_suffix(".npz").exists():
+            raise ValueError(f"{path} belongs to no run of this program: change --out")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        raise ValueError(f"cannot write to {out} ({error.strerror}): change --out") from error
+
+    device = jax.devices()[0].device_kind
+    settings = ", ".join(f"{name}={value}" for name, value in asdict(config).items())
+    print(f"device: {device}\nsettings: {settings}\nfiles: {out}", flush=True)
+    for seed in seeds:
+        checkpoint, picture = out / f"seed{seed}.npz", out / f"seed{seed}.png"
+        if seed in runs and checkpoint.exists() and picture.exists():
+            print(f"seed {seed}: already finished, so reusing it")
+        else:
+            print(f"seed {seed}: preparing the data and compiling", flush=True)
+            model, entry = run(config, seed, task, checkpoint, checkpoint_every)
+            write_atomically(picture, draw(model, entry, task.test if task else None).savefig)
+            del entry["history"]
+            runs = _finished_runs(summary, config) | {seed: entry | {"device": device}}
+        result = {"format": FORMAT, "config": asdict(config), "device": runs[seed]["device"]}
+        result["parameters"] = runs[seed]["parameters"]
+        for name in "error_mean", "error_std", "train_seconds", "compile_seconds", "inference_ms":
+            result[name] = float(np.mean([entry[name] for entry in runs.values()]))
+        result["runs"] = [runs[k] for k in sorted(runs)]
+        write_atomically(summary, methodcaller("write", json.dumps(result, indent=1).encode()))
+    print(
+        f"\n{_cell(config)}, mean over seeds {sorted(runs)}\n"
+        f"  parameters (Table 2)             {result['parameters']:,}\n"
+        f"  relative L2 error (Tables 3, 4)  {result['error_mean']:.2e}, "
+        f"standard deviation {result['error_std']:.2e}\n"
+        f"  time (Table 5)                   training {result['train_seconds']:.0f} s, "
+        f"inference {result['inference_ms']:.1f} ms"
+    )
+    return result
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message} (see --help)\n")
+
+
+def make_parser(description: str, without: Sequence[str] = ()) -> argparse.ArgumentParser:
+    """A flag for each setting and each option of `run_seeds`. Settings not given stay absent."""
+    parser = _Parser(description=description, argument_default=argparse.SUPPRESS)
+    parser.epilog = "Defaults: dr, variant 2, data, depth 1; the rest from the cpu preset."
+    for f in fields(Config):
+        if f.name not in without:
+            parser.add_argument(_flag(f.name), type=f.type, **f.metadata)
+    add = parser.add_argument
+    add("--seeds", type=int, nargs="+", default=[0], help="one run for each (default: 0)")
+    add("--out", type=Path, default=None, help="folder for the results (default: under runs/)")
+    add("--checkpoint-every", type=int, default=1000, help="steps between saves (default: 1000)")
+    return parser
+
+
+def exit_status(work: Callable[[], object]) -> int:
+    """Do the work. A failure that the user can mend becomes one line, not a traceback."""
+    try:
+        work()
+    except (ValueError, OSError, FloatingPointError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1 if isinstance(error, FloatingPointError) else 2
+    except KeyboardInterrupt:
+        print("stopped: the same command resumes from the last checkpoint", file=sys.stderr)
+        return 130
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    flags = vars(make_parser("Train and score one DeepONet variant on one PDE.").parse_args(argv))
+    options = {name: flags.pop(name) for name in ("seeds", "out", "checkpoint_every")}
+    return exit_status(lambda: run_seeds(configure(**flags), **options))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

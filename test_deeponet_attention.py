@@ -1,0 +1,652 @@
+"""Facts about the method and its solvers, in the order of the two files."""
+
+import inspect
+import json
+import os
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.interpolate import CubicSpline, RectBivariateSpline
+from scipy.special import ive
+
+import deeponet_attention as da
+import solvers
+
+ROOT = Path(__file__).parent
+PI = np.pi
+TINY = dict(width=8, layers=2, functions=2, points=8, train_functions=8, steps=6, optimizer="adam")
+
+
+def rng():
+    return np.random.default_rng(0)
+
+
+def distance(a, b):
+    return np.linalg.norm(a - b) / np.linalg.norm(b)
+
+
+def problem_of(pde, **settings):
+    return da.BENCHMARKS[pde][0](da.configure(pde=pde, **settings))
+
+
+def untrained(problem=None, **settings):
+    """A model with random parameters (NumPy draws them: JAX would compile for each shape)."""
+    config = da.configure(**TINY | settings)
+    problem = problem or da.BENCHMARKS[config.pde][0](config)
+    shapes = jax.eval_shape(lambda: da.init_params(jax.random.key(0), config, problem))
+    draw = rng().normal
+    params = jax.tree.map(lambda x: draw(0, 0.5, x.shape).astype(np.float32), shapes)
+    return da.Model(params, config, problem, *[da.Scale((0.0,), (1.0,))] * 3)
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64(True):
+        yield
+
+
+# Random fields --------------------------------------------------------------------------------
+
+
+def test_smooth_field_has_the_gaussian_covariance():
+    f, x = solvers.random_smooth_field(rng(), 40_000), np.linspace(0, 1, 100)
+    assert np.abs(f.T @ f / len(f) - np.exp(-((x[:, None] - x) ** 2) / 0.08)).max() < 0.03
+
+
+def test_periodic_field_has_the_covariance_of_its_series():
+    u, x = solvers.random_periodic_field(rng(), 40_000), np.linspace(0, 1, 101)
+    k = 2 * PI * np.arange(1, 200)
+    exact = np.cos((x[:, None] - x)[..., None] * k) @ (2 * 625**2 / (k**2 + 25) ** 4)
+    assert np.abs(u.T @ u / len(u) - exact).max() < 0.03 * exact.max()
+    assert np.array_equal(u[:, 0], u[:, -1])
+
+
+def test_rough_field_is_standardised_and_its_power_falls_as_k_cubed():
+    f = solvers.random_rough_field(rng(), 4000)
+    assert np.allclose(f.mean(axis=(1, 2)), 0) and np.allclose(f.std(axis=(1, 2)), 1)
+    power, k = (np.abs(np.fft.fft2(f)) ** 2).mean(axis=0), np.arange(2, 12)
+    for line, wavenumber in (power[k, 0], k), (power[0, k], k), (power[k, k], k * 2**0.5):
+        assert np.allclose(line * wavenumber**3, power[4, 3] * 5**3, rtol=0.12)
+
+
+# Solvers --------------------------------------------------------------------------------------
+
+
+def cole_hopf(x, t, viscosity, amplitude=0.3):
+    """The exact solution of Burgers' equation from u = amplitude · sin 2πx."""
+    n = np.arange(1, 80)[:, None, None]
+    z = amplitude / (4 * PI * viscosity)
+    terms = 2 * ive(n, z) * np.exp(-viscosity * (2 * PI * n) ** 2 * t)
+    phi = ive(0, z) + (terms * np.cos(2 * PI * n * x)).sum(axis=0)
+    return 2 * viscosity * (terms * 2 * PI * n * np.sin(2 * PI * n * x)).sum(axis=0) / phi
+
+
+@pytest.mark.parametrize("sensors, viscosity", [(101, 0.01), (34, 0.003)])
+def test_burgers_solver_matches_cole_hopf(sensors, viscosity):
+    x, t = np.linspace(0, 1, sensors), np.linspace(0, 1, 101)
+    u = solvers.solve_burgers([0.3 * np.sin(2 * PI * x)], viscosity=viscosity)[0]
+    assert distance(u, cole_hopf(x[:, None], t, viscosity)) < 1e-6
+
+
+@pytest.mark.parametrize("sensors, diffusion", [(100, 0.01), (151, 0.3)])
+def test_diffusion_solver_matches_a_sine_mode(sensors, diffusion):
+    mode, rate = np.sin(2 * PI * np.linspace(0, 1, sensors)), diffusion * (2 * PI) ** 2
+    u = solvers.solve_diffusion_reaction([mode], diffusion=diffusion, reaction=0)[0]
+    assert distance(u, np.outer(mode, 1 - np.exp(-rate * np.linspace(0, 1, 100))) / rate) < 1e-6
+
+
+def test_reaction_away_from_the_ends_is_the_tangent():  # u' = u² + 1
+    u = solvers.solve_diffusion_reaction(np.ones((1, 21)), diffusion=0.002, reaction=1)[0]
+    assert distance(u[10], np.tan(np.linspace(0, 1, 100))) < 1e-6
+
+
+def test_poisson_solver_nears_a_sine_mode_at_second_order():  # the order of a bilinear source
+    def error(n):
+        x = np.linspace(0, 1, n)
+        f = np.outer(np.sin(PI * x), np.sin(2 * PI * x))
+        return distance(solvers.solve_poisson([f], conductivity=2)[0], f / (2 * 5 * PI**2))
+
+    assert error(33) < 5e-3
+    assert np.log2(error(17) / error(33)) == pytest.approx(2, abs=0.05)
+
+
+def test_poisson_solver_is_exact_for_a_bilinear_source():
+    x, k = np.linspace(0, 1, 32), PI * np.arange(1, 3000)
+    of_x, of_one = -2 * np.cos(k) / k, 2 * (1 - np.cos(k)) / k  # sine series of x and of 1
+    series = np.outer(of_x, of_one - of_x) / (0.01 * (k[:, None] ** 2 + k**2))
+    exact = np.sin(np.outer(x, k)) @ series @ np.sin(np.outer(k, x))
+    assert distance(solvers.solve_poisson([np.outer(x, 1 - x)])[0], exact) < 1e-6
+
+
+def test_time_stepping_is_of_fourth_order():  # v' = -2v + v² has v = 2 / (1 + exp 2t)
+    def error(steps):
+        v = solvers._etdrk4(np.ones((1, 1)), np.array([-2.0]), np.square, 2, steps)
+        return abs(v[0, -1, 0] - 2 / (1 + np.exp(2)))
+
+    assert np.log2(error(16) / error(32)) == pytest.approx(4, abs=0.2)
+
+
+@pytest.mark.parametrize(
+    "pde, coarse, fine, order",
+    [("dr", 16, 300, 4), ("burgers", 12, 400, 4), ("poisson", 64, 30_000, 2)],
+)
+def test_solvers_converge_and_choose_enough_resolution(pde, coarse, fine, order):
+    _, random_inputs, solve, _ = da.BENCHMARKS[pde]
+    a = random_inputs(rng(), 6)
+    refined = solve(a, resolution=fine)
+    assert max(map(distance, solve(a), refined)) < 1e-5
+    errors = [distance(solve(a, resolution=n), refined) for n in (coarse, 2 * coarse)]
+    assert errors[0] / errors[1] > 2**order
+
+
+def test_solvers_say_when_they_cannot():
+    with pytest.raises(ValueError, match="blows up"):
+        solvers.solve_diffusion_reaction(np.ones((1, 10)), reaction=50)
+    with pytest.raises(ValueError, match="periodic"):
+        solvers.solve_burgers([np.linspace(0, 1, 11)])
+    with pytest.raises(ValueError, match="viscosity"):
+        solvers.solve_burgers(np.ones((1, 11)), viscosity=0)
+    with pytest.raises(ValueError, match="shape"):
+        solvers.solve_poisson(np.ones((1, 1024)))
+    with pytest.raises(ValueError, match="NaN"):
+        solvers.solve_diffusion_reaction(np.full((1, 100), np.nan))
+
+
+# Attention and encodings ----------------------------------------------------------------------
+
+
+@pytest.mark.parametrize("heads", [1, 4])
+def test_attention_equals_the_library_and_ignores_token_order(heads):
+    q, k, v = np.split(rng().normal(size=(19, 16)).astype(np.float32), [5, 12])
+    ours = jax.jit(da.attention, static_argnums=3)
+    theirs = jax.jit(jax.nn.dot_product_attention)(
+        *(x.reshape(len(x), heads, -1) for x in (q, k, v))
+    )
+    assert np.allclose(ours(q, k, v, heads), theirs.reshape(5, 16), atol=1e-5)
+    order = rng().permutation(7)
+    assert np.allclose(ours(q, k[order], v[order], heads), ours(q, k, v, heads), atol=1e-5)
+
+
+def test_encodings_follow_their_formulas():
+    def waves(*angles):
+        return np.concatenate([f(a) for a in angles for f in (np.sin, np.cos)])
+
+    gamma, x = jax.jit(da.positional_encoding, static_argnums=(1, 2)), np.array([0.3, 0.7])
+    vaswani, n = np.array([1, 0.1, 0.01, 0.001]), np.arange(1, 5)
+    for point, width, encoding, expected in [
+        (x, 16, (("harmonics", 4), ("vaswani", 1)), waves(2 * PI * n * 0.3, vaswani * 0.7)),
+        (x[:1], 16, (("cycles", 4),) * 2, np.r_[waves(2 * PI * n * 0.3), np.zeros(8)]),
+        (x[:1], 5, (("waves", 3),), np.r_[waves(2 * PI * np.array([0.25, 3]) * 0.3), 0]),
+        (np.array([2, 5]) / 31, 8, (("index", 32),), waves(69 * vaswani)),
+    ]:
+        assert np.allclose(gamma(point, width, encoding), expected, atol=1e-5)
+
+
+def test_pieces_run_when_copied_into_an_empty_module():
+    pieces = da.attention, da.frequencies, da.positional_encoding, da.derivatives
+    header = "import jax\nimport jax.numpy as jnp\nfrom jax import Array\n"
+    module = {}
+    exec(header + "\n".join(map(inspect.getsource, pieces)), module)
+    ones = jnp.ones((3, 4))
+    assert np.allclose(module["attention"](ones, ones, 2 * ones, 2), 2)
+    assert np.allclose(module["positional_encoding"](jnp.zeros(1), 4, [("waves", 2)]), [0, 0, 1, 1])
+    u, slopes, curvatures = module["derivatives"](lambda x: x[0] ** 3 * x[1], jnp.array([2.0, 5]))
+    assert np.allclose([u, *slopes, *curvatures], [40, 60, 8, 60, 0])
+
+
+# The five variants ----------------------------------------------------------------------------
+
+MODELS = [(1, 1), (2, 1), (2, 3), (3, 1), (4, 2), (5, 1)]  # variant, depth
+
+
+def by_the_book(model, a, x):
+    """The paper's equations once more, in NumPy, with loops and without the table of switches."""
+    w, variant, problem = model.params, model.config.variant, model.problem
+
+    def gelu(z):
+        return z / 2 * (1 + np.tanh(np.sqrt(2 / PI) * (z + 0.044715 * z**3)))
+
+    def two_layers(name, z):
+        first, second = w[name]
+        return gelu(z @ first["w"] + first["b"]) @ second["w"] + second["b"]
+
+    def norm(weights, z):
+        z = (z - z.mean(-1, keepdims=True)) / np.sqrt(z.var(-1, keepdims=True) + 1e-5)
+        return weights["gain"] * z + weights["bias"]
+
+    def attend(q, block, tokens):
+        heads = []
+        for head in slice(0, 4), slice(4, 8):
+            scores = np.exp(q[:, head] @ (tokens @ block["k"])[:, head].T / np.sqrt(4))
+            heads.append(scores / scores.sum(1, keepdims=True) @ (tokens @ block["v"])[:, head])
+        return np.hstack(heads)
+
+    def gamma(points, encoding):
+        return np.array(jax.jit(jax.vmap(lambda x: da.positional_encoding(x, 8, encoding)))(points))
+
+    trunk = two_layers("trunk", 2 * x - 1)
+    if variant == 1:
+        return trunk @ two_layers("branch", a) + w["bias"]
+    tokens = a[:, None] @ w["embed"][0]["w"] + w["embed"][0]["b"]
+    if variant == 4:
+        tokens = tokens + two_layers("branch", a)
+    tokens = two_layers("token_ffn", tokens) + gamma(problem.sensors, problem.token_encoding)
+    if variant in (3, 5):
+        tokens = norm(
+            w["self"]["norm"], tokens + attend(tokens @ w["self"]["q"], w["self"], tokens)
+        )
+    if variant == 3:
+        return trunk @ tokens.mean(axis=0) + w["bias"]
+    q = (trunk + gamma(x, problem.query_encoding)) @ w["cross"][0]["q"]
+    z = q + attend(q, w["cross"][0], tokens)
+    for block in w["cross"][1:]:
+        z = z + attend(norm(block["norm"], z) @ block["q"], block, tokens)
+    return two_layers("readout", norm(w["readout_norm"], z))[:, 0]
+
+
+@pytest.mark.parametrize("variant, depth", MODELS)
+def test_each_variant_is_the_papers_and_treats_points_one_by_one(variant, depth):
+    model = untrained(variant=variant, depth=depth, heads=2)
+    a, x = rng().normal(size=(1, 100)), rng().random((6, 2))
+    u = da.predict(model, a, x)[0]
+    assert np.allclose(u, by_the_book(model, a[0], x), atol=1e-4)
+    among_others = da.predict(model, a, np.vstack([x[3:] / 2, x[:3]]))[0]
+    assert np.allclose(among_others[3:], u[:3], atol=1e-6)
+
+
+def count(**settings):
+    return sum(x.size for x in jax.tree.leaves(untrained(**settings).params))
+
+
+@pytest.mark.parametrize("variant, depth", MODELS)
+def test_parameter_counts(variant, depth):
+    p, m = 8, 100
+    layer, block, norm = p * p + p, 3 * p * p, 2 * p
+    trunk, branch, tokens = (2 * p + p) + layer, (m * p + p) + layer, 2 * p + 2 * layer
+    cross = depth * (block + norm) + layer + p + 1
+    rest = [branch + 1, tokens + cross, tokens + block + norm + 1, branch + tokens + cross]
+    expected = trunk + [*rest, tokens + block + norm + cross][variant - 1]
+    assert count(variant=variant, depth=depth) == expected
+    assert count(variant=variant, depth=depth, loss="physics") == expected
+
+
+def test_physics_informed_poisson_alone_omits_the_readout_norm():
+    assert count(pde="poisson") - count(pde="poisson", loss="physics") == 2 * 8
+    assert count(pde="burgers") == count(pde="burgers", loss="physics")
+
+
+@pytest.mark.parametrize("variant", [1, 4])
+def test_any_number_of_channels_and_coordinates(variant):
+    waves, box = (("waves", 2),), np.array([[0, 0, 0], [1, 1, 1.0]])
+    problem = da.Problem(da.unit_grid(7), box, waves, waves * 3, 2, 3)
+    a, x = rng().normal(size=(2, 7, 2)), rng().random((2, 5, 3))
+    u = da.predict(untrained(problem, variant=variant), a, x)
+    assert u.shape == (2, 5, 3) and u.dtype == np.float64 and len(np.unique(u)) == u.size
+
+
+def test_attention_weights_are_the_softmax_of_the_first_block():
+    model, a, x = untrained(depth=2, heads=2), rng().normal(size=(1, 100)), rng().random((3, 2))
+    weights, setup = da.attention_weights(model, a, x), (model.params, model.config, model.problem)
+    assert weights.shape == (1, 3, 2, 2, 100) and np.allclose(weights.sum(axis=-1), 1, atol=1e-5)
+    context = jax.jit(lambda a: da.encode(*setup, a))(a.T)
+    _, queries = jax.jit(lambda x: da.decode(*setup, context, x))(x[2])
+    scores = np.exp(np.array(context[0][0])[:, 4:] @ np.array(queries[0])[4:] / 2)
+    assert np.allclose(weights[0, 2, 0, 1], scores / scores.sum(), atol=1e-5)
+    with pytest.raises(ValueError, match="no cross-attention"):
+        da.attention_weights(untrained(variant=3), a, x)
+
+
+# Derivatives, residuals and conditions --------------------------------------------------------
+
+
+def test_derivatives_match_finite_differences(float64):
+    model = jax.tree.map(np.float64, untrained(variant=5, depth=2))
+    a, x, h = rng().normal(size=(100, 1)), np.array([0.3, 0.6]), 1e-4
+    u, slopes, curvatures = jax.jit(lambda x: da.derivatives(da.solution(model, a), x))(x)
+    ahead, behind = (da.apply(model, a, x + step * np.eye(2)) for step in (h, -h))
+    assert np.allclose(slopes, (ahead - behind) / (2 * h), rtol=1e-4)
+    assert np.allclose(curvatures, (ahead - 2 * u + behind) / h**2, rtol=1e-4)
+
+    gradient = jax.jit(jax.grad(lambda a: da.apply(model, a, x[None]).sum()))(a)
+    ahead, behind = (da.apply(model, a * (1 + step), np.array([x, x]))[0] for step in (h, -h))
+    assert np.allclose(np.vdot(gradient, a), (ahead - behind) / (2 * h), rtol=1e-5)
+
+
+def at(mismatch, u, a, points):
+    a = jnp.asarray(a).reshape(-1, 1)
+    return np.array(jax.jit(jax.vmap(lambda x: mismatch(lambda y: u(*y)[None], a, x)))(points))
+
+
+def test_residuals_vanish_on_manufactured_solutions(float64):
+    points = rng().random((20, 2))
+
+    # dr: f may not depend on t. Take u = t + sin 3x, and the f that fits it at t = 1/2.
+    x = np.linspace(0, 1, 100)
+    f = 1 + 0.09 * np.sin(3 * x) - 0.01 * (0.5 + np.sin(3 * x)) ** 2
+    halfway = points * [1, 0] + [0, 0.5]
+    r = at(problem_of("dr").residual, lambda x, t: t + jnp.sin(3 * x), f, halfway)
+    assert np.abs(r).max() < 1e-6
+
+    def front(x, t):  # of height 0.1, moving at speed 0.3
+        return 0.3 - 0.05 * jnp.tanh(0.05 * (x - 0.3 * t) / 0.02)
+
+    assert np.abs(at(problem_of("burgers").residual, front, np.zeros(101), points)).max() < 1e-12
+
+    x, y = da.unit_grid(32, 32).T
+    f = -0.01 * (6 * x * y + 4)
+    r = at(problem_of("poisson").residual, lambda x, y: x**3 * y + 2 * y**2, f, points)
+    assert np.abs(r).max() < 1e-12
+
+
+def residual_on_grid(problem, a, u, nodes):
+    """The problem's own residual, given a gridded u through its fourth-order differences."""
+    steps, (i, j), offsets = 1 / (np.array(u.shape) - 1), nodes.T, np.arange(-2, 3)[:, None]
+    lines = np.array([u[i + offsets, j], u[i, j + offsets]])
+    slopes = (np.array([1, -8, 0, 8, -1]) / 12 @ lines).T / steps
+    curvatures = (np.array([-1, 16, -30, 16, -1]) / 12 @ lines).T / steps**2
+
+    def residual(point, value, slope, curvature):
+        def taylor(x):
+            return (value + slope @ (x - point) + curvature @ (x - point) ** 2 / 2)[None]
+
+        return problem.residual(taylor, jnp.reshape(a, (-1, 1)), point)
+
+    r = jax.jit(jax.vmap(residual))(nodes * steps, u[i, j], slopes, curvatures)
+    return np.sqrt(np.mean(np.square(r)))
+
+
+def test_residuals_are_small_on_the_solvers_output(float64):
+    nodes = rng().integers([2, 10], 98, size=(500, 2))  # t >= 0.1: the corners are not smooth
+    f = solvers.random_smooth_field(rng(), 1)
+    u = solvers.solve_diffusion_reaction(f)[0]
+    assert residual_on_grid(problem_of("dr"), f, u, nodes) < 0.02 * np.mean(0.01 * u**2)
+
+    u0 = solvers.random_periodic_field(rng(), 1)
+    assert residual_on_grid(problem_of("burgers"), u0, solvers.solve_burgers(u0)[0], nodes) < 1e-4
+
+    f = solvers.random_rough_field(rng(), 1)
+    x, fine = np.linspace(0, 1, 32), np.linspace(0, 1, 8 * 31 + 1)
+    u = solvers.solve_poisson(
+        [RectBivariateSpline(x, x, f[0], kx=1, ky=1)(fine, fine)], resolution=2000
+    )
+    assert residual_on_grid(problem_of("poisson"), f, u[0], rng().integers(2, 247, (500, 2))) < 2e-2
+
+
+def test_the_dr_residual_sees_the_solvers_spline(float64):
+    f, points = solvers.random_smooth_field(rng(), 1)[0], rng().random((200, 2))
+    seen = -at(problem_of("dr").residual, lambda x, t: 0 * x, f, points)[:, 0]
+    assert distance(seen, CubicSpline(np.linspace(0, 1, 100), f)(points[:, 0])) < 1e-5
+
+
+def test_conditions_look_at_the_right_places(float64):
+    points, a = rng().random((200, 2)), np.linspace(0, 1, 101) ** 2
+
+    def visited(pde, name):  # with u = x, and then u = y, a condition reports where it looks
+        condition = problem_of(pde).conditions[name]
+        return [at(condition, u, 0 * a, points)[:, 0] for u in (lambda x, y: x, lambda x, y: y)]
+
+    for pde in "dr", "burgers":
+        x, t = visited(pde, "initial")
+        assert np.ptp(x) > 0.9 and not t.any()
+    x, t = visited("dr", "boundary")
+    assert set(x) == {0, 1} and np.ptp(t) > 0.9
+    x, y = visited("poisson", "boundary")
+    edges = [y[x == 0], y[x == 1], x[y == 0], x[y == 1]]
+    assert sum(map(len, edges)) == 200 and min(map(np.ptp, edges)) > 0.8
+
+    conditions = problem_of("burgers").conditions
+    assert np.allclose(at(conditions["initial"], lambda x, t: x**2 + t, a, points), 0)
+    jumps = at(conditions["periodic"], lambda x, t: t * x**2, a, points)
+    assert np.allclose(jumps, points[:, 1:] * [1, 2])  # in u, and in u_x
+
+
+def test_pde_residual_is_the_pde_of_the_prediction():
+    model, x, h = untrained(pde="burgers", variant=1), rng().random((4, 2)), 1e-2
+    a = solvers.random_periodic_field(rng(), 2)
+    moves = [0, 0], [h, 0], [-h, 0], [0, h], [0, -h]
+    u, right, left, later, earlier = (da.predict(model, a, x + move) for move in moves)
+    r = (later - earlier + u * (right - left)) / (2 * h) - 0.01 * (right - 2 * u + left) / h**2
+    assert distance(da.pde_residual(model, a, x), r) < 1e-2
+
+
+# Sampling, losses and training ----------------------------------------------------------------
+
+
+@pytest.mark.parametrize("loss", ["data", "physics"])
+def test_the_encoder_runs_once_for_each_function(loss, monkeypatch):
+    calls, encode = [], da.encode
+
+    def counted(params, config, problem, a):
+        jax.debug.callback(calls.append, a)
+        return encode(params, config, problem, a)
+
+    monkeypatch.setattr(da, "encode", counted)
+    model = untrained(loss=loss, variant=1, functions=3, condition_weight=7.0)
+    data = da.Data(rng().normal(size=(5, 100, 1)), rng().random((9, 2)), np.ones((5, 9, 1)))
+    total, terms = jax.jit(lambda data: da.batch_loss(model, data, jax.random.key(0)))(data)
+    jax.effects_barrier()
+    assert len(calls) == 3
+    weights = {"data": 1} if loss == "data" else {"residual": 1, "initial": 7, "boundary": 7}
+    assert terms.keys() == weights.keys()
+    assert total == pytest.approx(sum(weights[name] * terms[name] for name in terms))
+
+
+@pytest.mark.parametrize("pde", da.BENCHMARKS)
+def test_held_out_inputs_are_fixed_and_apart(pde):
+    one = da.benchmark(da.configure(pde=pde, train_functions=3))
+    config = da.configure(pde=pde, variant=5, loss="physics", preset="paper")
+    other, validation = da.benchmark(config), da.benchmark(config, validation=True)
+    assert len(one.test.inputs) == 200 and np.array_equal(one.test.inputs, other.test.inputs)
+    assert other.train.values is None
+    everything = np.concatenate([other.train.inputs, other.test.inputs, validation.test.inputs])
+    assert len(np.unique(everything[:, 5].round(12))) == len(everything)
+
+
+def test_presets_are_shared_by_the_variants_and_paper_keeps_the_protocol():
+    for preset, pde, loss in da.BUDGETS:
+        configs = [da.configure(preset=preset, pde=pde, loss=loss, variant=v) for v in da.VARIANTS]
+        assert len({replace(config, variant=1) for config in configs}) == 1
+        if preset == "paper":
+            c = configs[0]
+            assert (c.encoding, c.optimizer, c.condition_weight) == ("paper", "adam", 1)
+
+
+def same_parameters(one, other):
+    return all(map(np.array_equal, jax.tree.leaves(one), jax.tree.leaves(other)))
+
+
+def test_physics_training_never_reads_a_solution():
+    task = da.benchmark(da.configure(**TINY))
+    spoiled = task._replace(train=task.train._replace(values=np.nan * task.train.values))
+    config = da.configure(**TINY, variant=1, loss="physics")
+    with_nan = da.run(
+        config, task=spoiled._replace(test=task.test._replace(values=-task.test.values))
+    )
+    assert same_parameters(da.run(config, task=task)[0], with_nan[0])
+
+
+@pytest.mark.parametrize("loss", ["data", "physics"])
+def test_a_short_run_lowers_the_error_several_times_over(loss):
+    config = da.configure(
+        loss=loss, width=16, functions=4, points=32, train_functions=200, steps=800
+    )
+    model, result = da.run(config)
+    test, (start, _) = (
+        da.benchmark(config).test,
+        da._prepare(config, da.benchmark(config), jax.random.key(0)),
+    )
+    before = distance(da.predict(start, test.inputs[:20], test.points), test.values[:20])
+    assert result["error_mean"] < min(0.1, before / 10)
+    first = distance(da.predict(model, test.inputs[:1], test.points), test.values[:1])
+    assert result["errors"][0] == pytest.approx(first)
+
+
+# Files and the command line -------------------------------------------------------------------
+
+SETTINGS = TINY | {"pde": "poisson", "variant": 2, "encoding": "paper", "optimizer": "muon"}
+
+
+def flags(out, **settings):
+    pairs = (SETTINGS | settings | {"out": out}).items()
+    return [word for name, value in pairs for word in ("--" + name.replace("_", "-"), str(value))]
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@cache
+def finished_files(temporary):
+    assert da.main(flags(temporary / "finished")) == 0
+    return contents(temporary / "finished")
+
+
+@pytest.fixture
+def out(tmp_path, tmp_path_factory, capsys):
+    """A folder that holds a finished run."""
+    for name, content in finished_files(tmp_path_factory.getbasetemp()).items():
+        (tmp_path / name).write_bytes(content)
+    capsys.readouterr()
+    return tmp_path
+
+
+def test_a_run_writes_its_files_and_a_new_process_predicts_the_same(out):
+    assert contents(out).keys() == {"result.json", "seed0.npz", "seed0.png"}
+    result = json.loads((out / "result.json").read_text())
+    assert result.keys() >= {"config", "device", "parameters", "error_std", "format"}
+    assert min(result[k] for k in ("train_seconds", "compile_seconds", "inference_ms")) > 0
+    test = da.benchmark(da.configure(**SETTINGS)).test
+    np.savez(out / "in.npz", a=test.inputs[..., 0], x=test.points)
+    script = (
+        "import sys, numpy as np, deeponet_attention as da; from pathlib import Path;"
+        "out = Path(sys.argv[1]); d = np.load(out / 'in.npz');"
+        "np.save(out / 'u.npy', da.predict(da.load(out / 'seed0.npz'), d['a'], d['x']))"
+    )
+    subprocess.run([sys.executable, "-c", script, out], cwd=ROOT, check=True)
+    errors = list(map(distance, np.load(out / "u.npy"), test.values[..., 0]))
+    assert np.allclose(errors, result["runs"][0]["errors"], rtol=1e-12)
+    assert np.allclose(
+        [np.mean(errors), np.std(errors)], [result["error_mean"], result["error_std"]]
+    )
+
+
+def test_finished_seeds_are_reused_and_new_ones_merged(out, capsys):
+    before = contents(out)
+    assert da.main([*flags(out), "--seeds", "0", "1"]) == 0
+    printed, result = capsys.readouterr().out, json.loads((out / "result.json").read_text())
+    assert "seed 0: already finished" in printed and " data " in printed and "left" in printed
+    assert contents(out)["seed0.npz"] == before["seed0.npz"]
+    first, second = (entry["error_mean"] for entry in result["runs"])
+    assert first != second and result["error_mean"] == pytest.approx((first + second) / 2)
+
+
+def test_a_killed_run_resumes_to_the_same_numbers(tmp_path, capsys):
+    command = flags(tmp_path, steps=300, checkpoint_every=7)
+    arguments = [sys.executable, ROOT / "deeponet_attention.py", *command]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as process:
+        assert any(line.startswith("step") for line in process.stdout)
+        process.send_signal(getattr(signal, "SIGKILL", signal.SIGTERM))
+    assert da._read(tmp_path / "seed0.npz")[0]["seed"] == 0
+    assert np.load(tmp_path / "seed0.npz")["state/step"] < 300
+    assert da.main(command) == 0
+    assert "resuming from step" in capsys.readouterr().out
+    unbroken, result = da.run(da.configure(**SETTINGS | {"steps": 300}))
+    assert same_parameters(unbroken, da.load(tmp_path / "seed0.npz"))
+    assert np.array_equal(
+        np.load(tmp_path / "seed0.npz")["state/history/data"], result["history"]["data"]
+    )
+
+
+def test_a_failed_write_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch, capsys):
+    writes = []
+
+    def disk_fills_up(descriptor):
+        writes.append(descriptor)
+        if len(writes) == 2:
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", disk_fills_up)
+    assert da.main(flags(tmp_path, checkpoint_every=2)) == 2
+    assert "No space left" in capsys.readouterr().err
+    assert contents(tmp_path).keys() == {"seed0.npz"}
+    assert np.load(tmp_path / "seed0.npz")["state/step"] == 2
+
+
+def test_a_diverging_run_stops_and_keeps_its_last_good_checkpoint(tmp_path, capsys):
+    command = flags(tmp_path, variant=1, learning_rate=2e9, optimizer="adam", checkpoint_every=1)
+    assert da.main(command) == 1
+    assert "not finite at step 2" in capsys.readouterr().err
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(da.load(tmp_path / "seed0.npz")))
+
+
+def assert_refused(command, cause, folder, capsys):
+    before = contents(folder)
+    try:
+        status = da.main(command)
+    except SystemExit as stop:
+        status = stop.code
+    message = capsys.readouterr().err
+    assert status == 2 and cause in message and message.count("\n") == 1
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize(
+    "settings, cause",
+    [
+        ({"colour": "red"}, "--colour"),
+        ({"variant": 6}, "--variant"),
+        ({"steps": 0}, "--steps"),
+        ({"learning_rate": "nan"}, "--learning-rate"),
+        ({"seeds": -1}, "--seeds"),
+        ({"checkpoint_every": 0}, "--checkpoint-every"),
+        ({"heads": 3}, "must divide"),
+        ({"variant": 1, "depth": 2}, "--depth"),
+        ({"variant": 3, "depth": 2}, "--depth"),
+        ({"steps": 7}, "another run (steps 6, not 7)"),
+    ],
+)
+def test_bad_flags_are_refused(settings, cause, out, capsys):
+    assert_refused(flags(out, **settings), cause, out, capsys)
+
+
+def test_bad_folders_and_files_are_refused(out, capsys):
+    assert_refused(flags(out / "result.json" / "below"), "cannot write", out, capsys)
+    (out / "result.json").write_text("[1, 2]")
+    assert_refused(flags(out), "not a result", out, capsys)
+    (out / "result.json").unlink()
+    assert_refused(flags(out, width=16), "another run", out, capsys)
+
+    checkpoint = out / "seed0.npz"
+    whole, arrays = checkpoint.read_bytes(), dict(np.load(checkpoint))
+    for broken in whole[: len(whole) // 2], b"", b"plain text":
+        checkpoint.write_bytes(broken)
+        assert_refused(flags(out), "cut short", out, capsys)
+    np.savez(checkpoint, weights=np.ones(3))
+    assert_refused(flags(out), "no checkpoint", out, capsys)
+    np.savez(checkpoint, **arrays | {"meta": json.dumps({"format": 99})})
+    assert_refused(flags(out), "newer release", out, capsys)
+    checkpoint.unlink()
+    assert_refused(flags(out), "belongs to no run", out, capsys)
+
+
+def test_predict_refuses_bad_arrays(out):
+    model, a, x = da.load(out / "seed0.npz"), np.ones((2, 1024)), da.unit_grid(32, 32)[:5]
+    for inputs, points, cause in [
+        (a[:, 1:], x, r"inputs must have shape \(N, 1024, 1\)"),
+        (a, x.T, "points must have shape"),
+        (a, np.stack([x] * 3), "points must have shape"),
+        (a * np.nan, x, "NaN"),
+        (a, x * np.nan, "NaN"),
+        (a, x + 0.01, "grid only"),
+        (a, x - 1, "grid only"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            da.predict(model, inputs, points)
