@@ -1,0 +1,95 @@
+"""Read named arrays from .npz and .mat files. No code in a file is ever run."""
+
+import math
+import pickle
+import zipfile
+from collections.abc import Collection
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import scipy.io
+
+MAX_BYTES = 2 * 10**9  # of the arrays that are read, once unpacked
+
+
+class _Inert:
+    """Stands in for NumPy's constructors in a pickle: it only records what it is given."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def as_array(self) -> Any:
+        _, shape, dtype, fortran, content = self.state
+        if isinstance(content, list):  # an array of arrays
+            return [item.as_array() for item in content]
+        raw = content.encode("latin1") if isinstance(content, str) else content  # Python 2's
+        numbers = np.frombuffer(raw, np.dtype(dtype.arguments[0]).newbyteorder(dtype.state[1]))
+        return numbers.reshape(shape, order="F" if fortran else "C")
+
+
+class _ArraysOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.split(".")[0] == "numpy" and name in ("_reconstruct", "ndarray", "dtype"):
+            return _Inert
+        raise _Refused(f"holds a pickled {module}.{name}; only NumPy arrays are read")
+
+
+class _Refused(Exception):
+    """A file that is whole, but that we will not read."""
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise _Refused(f"unpacks to {size / 1e9:.3g} GB, past the limit of {MAX_BYTES / 1e9:g} GB")
+
+
+def _read_npy(file: IO[bytes]) -> Any:
+    npy = np.lib.format
+    old = npy.read_magic(file) == (1, 0)
+    _, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
+    if dtype.hasobject:
+        return _ArraysOnly(file, encoding="latin1").load().as_array()
+    file.seek(0)
+    return npy.read_array(file, allow_pickle=False)
+
+
+def _read_npz(path: Path, wanted: Collection[str]) -> dict[str, Any]:
+    with zipfile.ZipFile(path) as archive:
+        members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
+        _check_size(sum(info.file_size for name, info in members.items() if name in wanted))
+        return {
+            name: _read_npy(archive.open(info)) if name in wanted else None
+            for name, info in members.items()
+        }
+
+
+def _read_mat(path: Path, wanted: Collection[str]) -> dict[str, Any]:
+    shapes = {name: shape for name, shape, _ in scipy.io.whosmat(path)}
+    names = [name for name in shapes if name in wanted]
+    _check_size(sum(8 * math.prod(shapes[name]) for name in names))
+    found = scipy.io.loadmat(path, variable_names=names)
+    arrays = {n: list(found[n].ravel()) if found[n].dtype == object else found[n] for n in names}
+    return dict.fromkeys(shapes) | arrays
+
+
+def read_arrays(path: Path, wanted: Collection[str]) -> dict[str, Any]:
+    """Every key of the file: an array, a list of arrays, or None where it is not `wanted`."""
+    with path.open("rb") as file:
+        start = file.read(16)
+    if not start:
+        raise ValueError(f"{path} is empty")
+    if start.startswith((b"MATLAB 7.3", b"\x89HDF")):
+        raise ValueError(f"{path} is HDF5 (MATLAB v7.3): save it again with -v7")
+    if not start.startswith((b"PK", b"MATLAB")) and path.suffix.lower() not in (".npz", ".mat"):
+        raise ValueError(f"{path} is not an .npz file, a .mat file or a folder of CSV tables")
+    try:
+        is_mat = start.startswith(b"MATLAB") or path.suffix.lower() == ".mat"
+        return (_read_mat if is_mat else _read_npz)(path, wanted)
+    except _Refused as error:
+        raise ValueError(f"{path} {error}") from None
+    except Exception as error:  # zipfile, zlib, pickle, NumPy and SciPy each fail in their own way
+        raise ValueError(f"{path} is cut short or damaged: save or copy it again") from error

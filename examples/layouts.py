@@ -1,0 +1,305 @@
+"""Turn the layouts in which people keep operator data into one: `Functions`.
+
+Each layout offers every reading of the arrays that fits their shapes. Exactly one must remain,
+or the user chooses with --layout. docs/usage.md lists the layouts.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from array_files import read_arrays
+from csv_tables import Table, read_table
+
+from deeponet_attention import unit_grid
+
+MAX_CHANNELS = 8  # a longer last axis of gridded data is taken for an axis of the grid
+
+
+class Functions(NamedTuple):
+    inputs: np.ndarray  # (N, m, c_a)
+    points: Any = None  # (P, d) or (N, P, d)
+    values: Any = None  # (N, P, c_u)
+    sensors: Any = None  # (m, d_s), if the file gives them
+    coordinates: tuple[str, ...] = ("x", "y", "z")
+
+
+Readings = dict[str, Callable[[], Functions]]
+
+
+def _numbers(name: str, array: Any) -> np.ndarray:
+    if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf" or array.ndim == 0:
+        raise ValueError(f"'{name}' is not an array of real numbers")
+    if array.size == 0:
+        raise ValueError(f"'{name}' is empty")
+    if not np.isfinite(array).all():
+        index = np.unravel_index(np.isfinite(array).argmin(), array.shape)
+        raise ValueError(f"'{name}' holds NaN or infinity, first at {list(map(int, index))}")
+    return array if array.dtype in (np.float32, np.float64) else array.astype(float)
+
+
+def _positions(x: np.ndarray, count: int | None) -> np.ndarray:
+    """A vector of positions, which MATLAB saves as a row, becomes a column."""
+    is_row = x.shape == (1, count) or (count is None and x.shape[0] == 1 and x.size > 3)
+    return x.reshape(-1, 1) if x.ndim == 1 or is_row else x
+
+
+def _aligned(inputs: np.ndarray, points: Any = None, values: Any = None) -> Functions:
+    """One entry for each function. Every other layout ends here, for its checks."""
+    for name, array in ("inputs", inputs), ("values", values):
+        if array is not None and array.ndim not in (2, 3):
+            raise ValueError(f"{name} have shape {array.shape}: give a row for each function")
+    inputs = np.atleast_3d(inputs)
+    if points is None:
+        if values is not None:
+            raise ValueError("there are values, but no points")
+        return Functions(inputs)
+
+    count = None if values is None else values.shape[1]
+    points = _positions(points, count)
+    if points.shape == (len(inputs), count) and not len(inputs) == count <= 3:
+        points = points[..., None]  # each function has its own points on a line
+    if points.ndim > 3 or points.shape[-1] > 3:
+        raise ValueError(f"points have shape {points.shape}: need (P, d) or (N, P, d), d <= 3")
+    if points.ndim == 3 and len(points) != len(inputs):
+        raise ValueError(f"{len(inputs)} input functions, but points for {len(points)}")
+    if values is not None:
+        values = np.atleast_3d(values)
+        if len(values) != len(inputs):
+            raise ValueError(f"{len(inputs)} input functions, but values for {len(values)}")
+        if count != points.shape[-2]:
+            raise ValueError(f"{points.shape[-2]} points, but {count} values for each function")
+    if points.ndim == 3 and (points == points[0]).all():
+        points = points[0]
+    return Functions(inputs, points, values)
+
+
+def _stack(groups: dict[Any, Any], what: str) -> np.ndarray:
+    (first, rows), *others = groups.items()
+    for label, other in others:
+        if len(other) != len(rows):
+            raise ValueError(
+                f"function {first} has {len(rows)} {what}, but function {label} has "
+                f"{len(other)}: all need the same number"
+            )
+    return np.array(list(groups.values()))
+
+
+def _rows(inputs: np.ndarray, points: Any = None, values: Any = None) -> Functions:
+    """One row for each point, with its function's readings repeated. Rows may be in any order."""
+    if points is None:
+        raise ValueError("there are inputs, but no points")
+    if points.ndim == 3:  # still grouped as (function, point, ...)
+        inputs, points = (x.reshape(-1, *x.shape[2:]) for x in (inputs, points))
+        values = None if values is None else values.reshape(-1, *values.shape[2:])
+    points = _positions(points, len(inputs))
+    values = None if values is None else _positions(values, len(inputs))
+    lengths = [len(x) for x in (inputs, points, values) if x is not None]
+    if len(set(lengths)) > 1:
+        raise ValueError(f"inputs, points and values need a row for each point, but have {lengths}")
+    groups: dict[bytes, list[int]] = {}
+    for i, row in enumerate(inputs):
+        groups.setdefault(row.tobytes(), []).append(i)
+    rows = _stack(dict(enumerate(groups.values())), "points")
+    return _aligned(inputs[rows[:, 0]], points[rows], None if values is None else values[rows])
+
+
+def _plain(*arrays: Any) -> Readings:
+    return {"plain": partial(_aligned, *arrays)}
+
+
+def _triples(*arrays: Any) -> Readings:
+    return {"triples": partial(_rows, *arrays)}
+
+
+def _branch_trunk(name: str, inputs: np.ndarray, points: Any, values: Any) -> Readings:
+    """DeepXDE's and Lu's arrays are aligned, or have a row for each point."""
+    rows = points is not None and points.ndim < 3 and len(points) == len(inputs)
+    aligned = not rows or values is None or values.shape[:2] == (len(inputs), len(points))
+    fits = {f"{name}-aligned": (aligned, _aligned), f"{name}-rows": (rows, _rows)}
+    return {k: partial(read, inputs, points, values) for k, (ok, read) in fits.items() if ok}
+
+
+def _burgers(inputs: np.ndarray, output: Any) -> Readings:
+    """`output` is (N, t, x) by custom. The initial condition tells if it was transposed."""
+    if output is None:
+        return {"burgers-tx": partial(_aligned, inputs)}
+    if output.ndim != 3:
+        raise ValueError(f"'output' has shape {output.shape}: need (N, t, x)")
+
+    def read(u: np.ndarray) -> Functions:
+        functions = _aligned(inputs, unit_grid(*u.shape[1:]), u.reshape(len(u), -1))
+        return functions._replace(coordinates=("x", "t"))
+
+    both = {"burgers-tx": output.swapaxes(1, 2), "burgers-xt": output}  # each as (N, x, t)
+    fitting = {k: u for k, u in both.items() if u.shape[:2] == inputs.shape}
+    slack = 1e-3 * np.ptp(inputs)
+    proven = {k: u for k, u in fitting.items() if np.abs(u[..., 0] - inputs).max() <= slack}
+    return {k: partial(read, u) for k, u in (proven or fitting or both).items()}
+
+
+def _fno(a: np.ndarray, u: Any) -> Readings:
+    """Both lie on regular grids. A short last axis may be the grid's, or hold channels."""
+
+    def forms(x: Any) -> dict[bool, Any]:  # has channels? -> (N, *grid, channels)
+        if x is None:
+            return {False: None}
+        if x.ndim > 2 and x.shape[-1] == 1:
+            x = x[..., 0]
+        found = {False: x[..., None]} if 2 <= x.ndim <= 4 else {}
+        if 3 <= x.ndim <= 5 and x.shape[-1] <= MAX_CHANNELS:
+            found[True] = x
+        if not found:
+            raise ValueError(f"an array of shape {x.shape} is not on a 1-, 2- or 3-D grid")
+        return found
+
+    def flat(x: Any) -> tuple[Any, ...]:
+        return unit_grid(*x.shape[1:-1]), x.reshape(len(x), -1, x.shape[-1])
+
+    def read(a: np.ndarray, u: Any) -> Functions:
+        sensors, inputs = flat(a)
+        return _aligned(inputs, *(() if u is None else flat(u)))._replace(sensors=sensors)
+
+    names = ["fno", "fno-input-channels", "fno-output-channels", "fno-channels"]
+    return {
+        names[i + 2 * j]: partial(read, a_form, u_form)
+        for i, a_form in forms(a).items()
+        for j, u_form in forms(u).items()
+    }
+
+
+# Each layout's readings, and its keys: for the training functions, then for the held-out ones.
+LAYOUTS: list[tuple[Callable[..., Readings], list[str]]] = [
+    (_plain, ["inputs points values", "test_inputs test_points test_values"]),
+    (partial(_branch_trunk, "deepxde"), ["X[0] X[1] y"]),
+    (partial(_branch_trunk, "lu"), ["X_train0 X_train1 y_train", "X_test0 X_test1 y_test"]),
+    (_triples, ["u_train y_train s_train", "u_test y_test s_test"]),
+    (_burgers, ["input output"]),
+    (_fno, ["a u"]),
+]
+KEYS = {key for _, parts in LAYOUTS for keys in parts for key in keys.split()} | {"X", "sensors"}
+
+
+def _choose(arrays: dict[str, Any], layout: str | None, labelled: bool) -> dict[str, Functions]:
+    """The one reading of the arrays, as {a description of the part: its functions}."""
+    if isinstance(arrays.get("X"), list) and len(arrays["X"]) == 2:
+        arrays["X[0]"], arrays["X[1]"] = arrays["X"]
+    if "test_inputs" in arrays and "points" in arrays:
+        arrays.setdefault("test_points", arrays["points"])
+
+    candidates: dict[str, list[dict[str, Callable[[], Functions]]]] = {}
+    missing = []
+    for readings, parts in LAYOUTS:
+        present = [keys.split() for keys in parts if keys.split()[0] in arrays]
+        lacking = [key for keys in present for key in keys if key not in arrays]
+        if labelled and lacking:
+            missing.append(f"has '{present[0][0]}' but no '{lacking[0]}'")
+        elif present:
+            name = ", ".join(key for key in present[0] if key in arrays)
+            candidates[name] = [
+                readings(*(_numbers(key, arrays[key]) if key in arrays else None for key in keys))
+                for keys in present
+            ]
+    if not candidates:
+        keys = ", ".join(arrays) or "none"
+        raise ValueError(missing[0] if missing else f"no known layout has these keys: {keys}")
+
+    options = {
+        name: (keys, [part[name] for part in parts])
+        for keys, parts in candidates.items()
+        for name in parts[0]
+        if all(name in part for part in parts)
+    }
+    if not options:
+        raise ValueError("its training and test arrays are laid out differently")
+    if layout not in options and (layout or len(options) > 1):
+        problem = f"cannot be read as {layout}" if layout else "can be read in several ways"
+        raise ValueError(f"{problem}; choose --layout {' or --layout '.join(options)}")
+    name = layout or next(iter(options))
+    keys, reads = options[name]
+    titles = [f"layout {name} ({keys})", "its test keys"]
+    return {title: read() for title, read in zip(titles, reads, strict=False)}
+
+
+def sensor_order(given: np.ndarray, wanted: np.ndarray, whose: str) -> np.ndarray:
+    """The order that puts the `given` sensors where the `wanted` ones are."""
+    if given.shape == wanted.shape:
+        slack = 1e-6 * np.ptp(wanted, axis=0)
+        order = np.empty(len(given), int)
+        order[np.lexsort(wanted.T)] = np.lexsort(given.T)
+        for candidate in np.arange(len(given)), order:
+            if (np.abs(given[candidate] - wanted) <= slack).all():
+                return candidate
+    raise ValueError(f"the sensors of {whose} are at other positions: all must share one set")
+
+
+def _from_tables(inputs: Table, values: Table | None) -> Functions:
+    readings, d_s = _stack(inputs.functions, "readings"), len(inputs.coordinates)
+    sensors = readings[0, :, :d_s] if d_s else None
+    if sensors is not None:
+        for i, label in enumerate(inputs.functions):
+            order = sensor_order(readings[i, :, :d_s], sensors, f"function {label}")
+            readings[i] = readings[i, order]
+    if values is None:
+        return Functions(readings[..., d_s:], sensors=sensors)
+    if unpaired := inputs.functions.keys() ^ values.functions.keys():
+        raise ValueError(f"function {min(unpaired)} is in only one of the two tables")
+    if not (d := len(values.coordinates)):
+        raise ValueError("the table of values needs a coordinate column: x, y, z or t")
+    rows = _stack({label: values.functions[label] for label in inputs.functions}, "points")
+    functions = _aligned(readings[..., d_s:], rows[..., :d], rows[..., d:])
+    return functions._replace(sensors=sensors, coordinates=tuple(values.coordinates))
+
+
+def _read_folder(folder: Path, decimal: str | None, labelled: bool) -> list[Functions]:
+    files = {path.name.lower(): path for path in folder.iterdir()}
+
+    def table(name: str, channel: str, needed: bool) -> Any:
+        if name not in files:
+            if needed:
+                raise ValueError(f"{folder} has no {name}")
+            return None
+        found = read_table(files[name], channel, decimal)
+        ignored = f"; ignored {', '.join(found.ignored)}" if found.ignored else ""
+        print(f"{files[name]}: columns {', '.join(found.coordinates + found.channels)}{ignored}")
+        return found
+
+    parts = [
+        (
+            table(f"{prefix}inputs.csv", "input", True),
+            table(f"{prefix}values.csv", "value", labelled),
+        )
+        for prefix in (["", "test_"] if "test_inputs.csv" in files else [""])
+    ]
+    if len({str([table[:2] for table in part if table]) for part in parts}) > 1:
+        raise ValueError(f"{folder}: the test tables have other columns than the training tables")
+    return [_from_tables(*part) for part in parts]
+
+
+def read(
+    path: Path, layout: str | None = None, decimal: str | None = None, labelled: bool = True
+) -> list[Functions]:
+    """The functions in a file or a folder: one set, or a training set and a held-out one."""
+    if not path.exists():
+        raise ValueError(f"{path} does not exist")
+    if path.is_dir() or path.name.lower() in ("inputs.csv", "values.csv"):
+        return _read_folder(path if path.is_dir() else path.parent, decimal, labelled)
+    if path.suffix.lower() == ".csv":
+        raise ValueError(f"{path}: CSV data is a folder that holds inputs.csv and values.csv")
+
+    arrays = read_arrays(path, KEYS)
+    try:
+        parts = _choose(arrays, layout, labelled)
+        if "sensors" in arrays:
+            m = next(iter(parts.values())).inputs.shape[1]
+            sensors = _positions(_numbers("sensors", arrays["sensors"]), m)
+            if sensors.ndim != 2 or len(sensors) != m:
+                raise ValueError(f"'sensors' has shape {sensors.shape}, for {m} readings")
+            parts = {title: part._replace(sensors=sensors) for title, part in parts.items()}
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    ignored = ", ".join(key for key in arrays if key not in KEYS)
+    print(f"{path}: {' and '.join(parts)}" + (f"; ignored {ignored}" if ignored else ""))
+    return list(parts.values())

@@ -1,0 +1,229 @@
+"""Any data set, written in any layout, reads back the same; a bad file names its fault."""
+
+import os
+
+import array_files
+import csv_tables
+import numpy as np
+import pytest
+import scipy.io
+from layouts import Functions, read
+
+from deeponet_attention import unit_grid
+
+SEEDS = range(12)
+
+
+def random_functions(seed, shared=None):
+    rng = np.random.default_rng(seed)
+    n, m, count = rng.permutation(np.arange(4, 12))[:3]
+    d, d_s, c_a, c_u = rng.integers(1, 4, size=4)
+    shared = rng.random() < 0.5 if shared is None else shared
+    shapes = (n, m, c_a), (count, d) if shared else (n, count, d), (n, count, c_u), (m, d_s)
+    return Functions(*(rng.normal(size=shape) * 10.0 ** rng.integers(-6, 6) for shape in shapes))
+
+
+def lean(x):
+    return x[..., 0] if x.shape[-1] == 1 else x
+
+
+def pair(first, second):
+    both = np.empty(2, object)
+    both[0], both[1] = first, second
+    return both
+
+
+def rows(f):
+    """A row for each point, with the functions interleaved."""
+    n, count = f.values.shape[:2]
+    i, j = np.tile(np.arange(n), count), np.repeat(np.arange(count), n)
+    return lean(f.inputs[i]), f.points[j] if f.points.ndim == 2 else f.points[i, j], f.values[i, j]
+
+
+def save(folder, suffix, **arrays):
+    path = folder / f"data{suffix}"
+    scipy.io.savemat(path, arrays) if suffix == ".mat" else np.savez(path, **arrays)
+    return path
+
+
+def assert_same(found, wanted, fields=4):
+    for one, other in zip(found[:fields], wanted[:fields], strict=True):
+        np.testing.assert_array_equal(one, other, strict=True)
+
+
+def named(keys, arrays):
+    return dict(zip(keys.split(), arrays, strict=True))
+
+
+WRITERS = {
+    "plain": lambda f: named("inputs points values", f[:3]),
+    "plain, lean": lambda f: named("inputs points values", map(lean, f[:3])),
+    "deepxde": lambda f: {"X": pair(lean(f.inputs), f.points), "y": lean(f.values)},
+    "deepxde, rows": lambda f: {"X": pair(*rows(f)[:2]), "y": rows(f)[2]},
+    "lu": lambda f: named("X_train0 X_train1 y_train", (lean(f.inputs), f.points, lean(f.values))),
+    "lu, rows, test keys only": lambda f: named("X_test0 X_test1 y_test", rows(f)),
+    "triples": lambda f: named("u_train y_train s_train", rows(f)),
+}
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".mat"])
+@pytest.mark.parametrize("layout", WRITERS)
+def test_scattered_layouts_read_back(layout, suffix, tmp_path):
+    for seed in SEEDS:
+        f = random_functions(seed)
+        path = save(tmp_path, suffix, **WRITERS[layout](f), sensors=lean(f.sensors), note={"a": 1})
+        (found,) = read(path)
+        assert_same(found, f)
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".mat"])
+def test_gridded_layouts_read_back(suffix, tmp_path):
+    for seed in SEEDS:
+        rng = np.random.default_rng(seed)
+        u = rng.normal(size=(5, 9, 9 if seed % 2 else 12))  # (N, x, t), square or not
+        wanted = Functions(u[:, :, :1], unit_grid(*u.shape[1:]), u.reshape(5, -1, 1))
+        for output in u.swapaxes(1, 2), u:
+            assert_same(read(save(tmp_path, suffix, input=u[:, :, 0], output=output))[0], wanted, 3)
+
+        a, u = (rng.normal(size=(5, *rng.integers(9, 12, rng.integers(1, 4)))) for _ in "au")
+        flat = a.reshape(5, -1, 1), unit_grid(*u.shape[1:]), u.reshape(5, -1, 1)
+        assert_same(read(save(tmp_path, suffix, a=a, u=u))[0], (*flat, unit_grid(*a.shape[1:])))
+
+
+def test_a_test_set_in_the_file_stays_apart(tmp_path):
+    f = random_functions(0, shared=True)
+    g = f._replace(inputs=f.inputs[:2] + 1, values=f.values[:2] - 1)
+    for arrays in (
+        named("inputs points values test_inputs test_values", (*f[:3], g.inputs, g.values)),
+        named("X_train0 X_train1 y_train X_test0 X_test1 y_test", f[:3] + g[:3]),
+        named("u_train y_train s_train u_test y_test s_test", rows(f) + rows(g)),
+    ):
+        train, test = read(save(tmp_path, ".npz", **arrays))
+        assert_same(train, f, 3)
+        assert_same(test, g, 3)
+
+
+def test_several_readings_are_named_and_the_flag_chooses(tmp_path):
+    x = np.random.default_rng(0).normal(size=(6, 6, 6))
+    for arrays, names, shape in [
+        (
+            named("X_train0 X_train1 y_train", (x[0], x[1, :, :1], x[2])),
+            "lu-aligned lu-rows",
+            (6, 1, 6),
+        ),
+        ({"input": x[0], "output": x}, "burgers-tx burgers-xt", (6, 36, 1)),
+        ({"a": x[0], "u": x}, "fno fno-output-channels", (6, 6, 6)),
+        (
+            {"inputs": x, "points": x[0, 0], "values": x, "a": x[0], "u": x[1]},
+            "plain fno",
+            (6, 6, 1),
+        ),
+    ]:
+        path, (first, second) = save(tmp_path, ".npz", **arrays), names.split()
+        with pytest.raises(ValueError, match=f"--layout {first} or --layout {second}$"):
+            read(path)
+        assert read(path, second)[0].values.shape == shape
+
+
+def write_tables(folder, f, style=lambda lines: "\n".join(lines).encode()):
+    for name, positions, data in ("input", f.sensors, f.inputs), ("value", f.points, f.values):
+        positions = np.broadcast_to(positions, (len(data), *positions.shape[-2:]))
+        header = ["function", *"xyz"[: positions.shape[2]], "remark"]
+        lines = [",".join(header + [f"{name}{c}" for c in range(data.shape[2])])]
+        for i, j in np.ndindex(data.shape[:2]):
+            j = j if name == "value" else (i + j) % data.shape[1]  # sensors in any order
+            cells = [f"run {i}", *positions[i, j], "café", *data[i, j]]
+            lines.append(",".join(map(str, cells)))
+        (folder / f"{name}s.csv").write_bytes(style(lines))
+
+
+STYLES = {
+    "clean": lambda lines: "\n".join(lines).encode(),
+    "decimal commas": lambda lines: (
+        "\r\n".join(lines).translate({44: ";", 46: ","}).encode("cp1252")
+    ),
+    "byte-order mark": lambda lines: "\n".join(lines).encode("utf-8-sig"),
+    "tabs in UTF-16": lambda lines: "\n".join(lines).replace(",", "\t").encode("utf-16"),
+    "title": lambda lines: "\n".join(["Inputs, by function; v2", "", *lines]).encode(),
+    "empty rows": lambda lines: "\n\n,,,\n".join([*lines, ""]).encode(),
+    "capitals and spaces": lambda lines: "\n".join(lines).upper().replace(",", " , ").encode(),
+}
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_csv_tables_read_back_however_they_are_saved(style, tmp_path):
+    for seed in SEEDS:
+        write_tables(tmp_path, random_functions(seed), STYLES[style])
+        assert_same(read(tmp_path)[0], random_functions(seed))
+
+
+@pytest.mark.parametrize(
+    "table, cause",
+    [
+        ("", "is empty"),
+        ("function,x,input\n", "no rows"),
+        ("a,b\n1,2\n", "no header"),
+        ("function,x,input\na,0,1\na,1,nan\n", "line 3: 'nan'"),
+        ("function,x,input\na,0,1\na,1,\n", "line 3: ''"),
+        ("function,x,input\na,0,1\na,1", "line 3: 2 cells"),
+        ("function,x,input\na,0,1,5\n", "line 2: 4 cells"),
+        ("function,x,input\na,0,1\na,1,1\nb,0,1\n", "same number"),
+        ("function,x,input\na,0,1\nb,1,1\n", "other positions"),
+        ("function,x,input\nc,0,1\n", "only one of the two"),
+        ("function;x;input\na;0;1,234\n", "--decimal"),
+        ("function;x;input\na;0.5;1,5\n", "mixes"),
+    ],
+)
+def test_bad_tables_name_their_fault(table, cause, tmp_path):
+    (tmp_path / "inputs.csv").write_text(table)
+    (tmp_path / "values.csv").write_text("function,x,value\na,0,1\n")
+    with pytest.raises(ValueError, match=cause):
+        read(tmp_path)
+
+
+def test_the_decimal_flag_settles_thousands(tmp_path):
+    (tmp_path / "inputs.csv").write_text("function;input\na;1,234\n")
+    for decimal, number in ("comma", 1.234), ("point", 1234):
+        assert read(tmp_path, decimal=decimal, labelled=False)[0].inputs.item() == number
+
+
+def test_bad_files_name_their_fault(tmp_path, monkeypatch):
+    f = random_functions(1, shared=True)
+    good = named("inputs points values", f[:3])
+    for changes, cause in [
+        ({"values": f.values[1:]}, "input functions, but values for"),
+        ({"points": f.points[1:]}, "points, but"),
+        ({"sensors": f.sensors[1:]}, "'sensors' has shape"),
+        ({"inputs": f.inputs * np.nan}, "'inputs' holds NaN"),
+        ({"values": np.array(["a"])}, "not an array of real numbers"),
+        ({"test_inputs": f.inputs}, "no 'test_values'"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            read(save(tmp_path, ".npz", **good | changes))
+    with pytest.raises(ValueError, match="no known layout has these keys: foo"):
+        read(save(tmp_path, ".npz", foo=f.inputs))
+
+    for suffix in ".npz", ".mat":
+        path = save(tmp_path, suffix, **good)
+        whole = path.read_bytes()
+        for content, cause in (whole[:-50], "cut short"), (b"", "empty"), (b"MATLAB 7.3 ", "-v7"):
+            path.write_bytes(content)
+            with pytest.raises(ValueError, match=cause):
+                read(path)
+
+    monkeypatch.setattr(array_files, "MAX_BYTES", 100)
+    monkeypatch.setattr(csv_tables, "MAX_BYTES", 100)
+    write_tables(tmp_path, f)
+    for path in save(tmp_path, ".npz", **good), save(tmp_path, ".mat", **good), tmp_path:
+        with pytest.raises(ValueError, match="past the limit"):
+            read(path)
+
+
+def test_a_pickle_runs_no_code(tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    with pytest.raises(ValueError, match="only NumPy arrays"):
+        read(save(tmp_path, ".npz", X=pair(MakesAFolder(), np.ones(2)), y=np.ones((2, 2))))
+    assert not (tmp_path / "made").exists()
