@@ -47,10 +47,11 @@ from numpy.typing import ArrayLike
 import solvers
 
 __all__ = [
-    "Config", "Data", "Model", "Problem", "Task",
+    "Config", "Data", "Field", "Model", "Problem", "Task", "VARIANTS",
     "attention", "positional_encoding", "derivatives", "apply", "relative_errors",
     "configure", "benchmark", "run", "run_seeds", "draw", "unit_grid",
     "load", "predict", "attention_weights", "pde_residual",
+    "make_parser", "exit_status", "write_atomically",
 ]  # fmt: skip
 
 # ----------------------------------------------------------------------------------------------
@@ -560,7 +561,7 @@ def batch_loss(model: Model, data: Data, key: Array) -> tuple[Array, dict[str, A
     loss = data_loss if config.loss == "data" else physics_loss
     terms = jax.tree.map(jnp.mean, jax.vmap(partial(loss, model, data))(drawn, keys[1:]))
     weights = dict.fromkeys(model.problem.conditions, config.condition_weight)
-    return sum(weights.get(name, 1) * term for name, term in terms.items()), terms
+    return jnp.array([weights.get(name, 1) * terms[name] for name in terms]).sum(), terms
 
 
 # ----------------------------------------------------------------------------------------------
@@ -637,6 +638,7 @@ BENCHMARKS: dict[str, tuple[Callable, Callable, Callable, tuple[int, int]]] = {
     "poisson": (poisson, solvers.random_rough_field, solvers.solve_poisson, (32, 32)),
 }  # fmt: skip
 
+DEFAULTS: dict[str, Any] = dict(pde="dr", variant=2, loss="data", depth=1, preset="cpu")
 PRESETS: dict[str, dict[str, Any]] = {
     "cpu": dict(width=32, layers=3, encoding="tuned", optimizer="muon"),
     "paper": dict(width=128, layers=4, encoding="paper", optimizer="adam"),
@@ -660,8 +662,8 @@ BUDGETS = {  # never by variant: the comparison is controlled
 
 def configure(**settings: Any) -> Config:
     """A checked `Config`: the given settings, and the preset's for the rest."""
-    given = {"pde": "dr", "variant": 2, "loss": "data", "depth": 1, "preset": "cpu"} | settings
-    known = {f.name: f for f in fields(Config)}
+    given = DEFAULTS | settings
+    known: dict[str, Any] = {f.name: f for f in fields(Config)}
     for name, value in given.items():
         if name not in known:
             raise ValueError(f"no setting is called {name}; choose from {', '.join(known)}")
@@ -905,7 +907,7 @@ def _adopt(config: Config, task: Task) -> tuple[Config, Task]:
         raise ValueError("the held-out data, and the data loss, need points and values")
     digest = hashlib.sha256(json.dumps([_describe(problem), list(problem.conditions)]).encode())
     for array in jax.tree.leaves(task[1:]):
-        digest.update(np.ascontiguousarray(array))
+        digest.update(np.ascontiguousarray(array).data)
     name = "own-" + digest.hexdigest()[:8]
     return replace(config, pde=name, train_functions=len(task.train.inputs)), task
 
@@ -991,9 +993,9 @@ def draw(model: Model, result: dict[str, Any], test: Data | None = None) -> Any:
 
     def panel(place: int, title: str, x: np.ndarray, values: np.ndarray, **colours: Any) -> None:
         d, sides = min(x.shape[1], 3), [np.unique(column) for column in x.T]
-        axes = figure.add_subplot(2, 3, place, title=title, projection="3d" if d == 3 else None)
+        axes: Any = figure.add_subplot(2, 3, place, projection="3d" if d == 3 else None)
         names = ["sensor position"] if place == 1 and d == 1 else problem.coordinates[:d]
-        axes.set(**dict(zip(("xlabel", "ylabel", "zlabel"), names, strict=False)))
+        axes.set(title=title, **dict(zip(("xlabel", "ylabel", "zlabel"), names, strict=False)))
         order = np.lexsort(x.T)
         if d == 1:
             axes.plot(x[order], values[order])

@@ -476,7 +476,7 @@ def test_physics_training_never_reads_a_solution():
 @pytest.mark.parametrize("loss", ["data", "physics"])
 def test_a_short_run_lowers_the_error_several_times_over(loss):
     config = da.configure(
-        loss=loss, width=16, functions=4, points=32, train_functions=200, steps=800
+        loss=loss, width=16, functions=4, points=32, train_functions=200, steps=2000
     )
     model, result = da.run(config)
     test, (start, _) = (

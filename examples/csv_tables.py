@@ -50,8 +50,8 @@ def _header_and_rows(path: Path, channel: str) -> tuple[list[str], dict[int, lis
             header = [_name(cell) for cell in cells]
             if "function" in header and any(name.startswith(channel) for name in header):
                 reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
-                rows = {start + 1 + reader.line_num: [c.strip() for c in row] for row in reader}
-                return header, {number: row for number, row in rows.items() if any(row)}
+                rows = [(start + 1 + reader.line_num, [c.strip() for c in row]) for row in reader]
+                return header, {number: row for number, row in rows if any(row)}
     raise ValueError(f"{path} has no header with the columns 'function' and '{channel}'")
 
 

@@ -59,7 +59,7 @@ def _aligned(inputs: np.ndarray, points: Any = None, values: Any = None) -> Func
 
     count = None if values is None else values.shape[1]
     points = _positions(points, count)
-    if points.shape == (len(inputs), count) and not len(inputs) == count <= 3:
+    if points.shape == (len(inputs), count) and not count == len(inputs) <= 3:
         points = points[..., None]  # each function has its own points on a line
     if points.ndim > 3 or points.shape[-1] > 3:
         raise ValueError(f"points have shape {points.shape}: need (P, d) or (N, P, d), d <= 3")

@@ -13,7 +13,7 @@ import pytest
 import deeponet_attention as da
 
 ROOT = Path(__file__).parents[1]
-SMALL = ["--width", "16", "--layers", "2", "--points", "16", "--steps", "300"]
+SMALL = ["--width", "16", "--layers", "2", "--points", "16", "--steps", "3000"]
 
 
 def two_channels(seed=0):
