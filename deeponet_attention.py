@@ -644,7 +644,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper": dict(width=128, layers=4, encoding="paper", optimizer="adam"),
 }
 BUDGET_COLUMNS = "heads max_cycles functions points steps learning_rate condition_weight"
-BUDGETS = {  # never by variant: the comparison is controlled
+# A budget never depends on the variant: the comparison is controlled.
+BUDGETS: dict[tuple[str, str, str], tuple[Any, ...]] = {
     ("cpu", "dr", "data"):           (2, 4,  8,  64,  40_000, 1e-2, 1.0),
     ("cpu", "dr", "physics"):        (2, 4,  8,  64,  20_000, 1e-2, 1.0),
     ("cpu", "burgers", "data"):      (2, 4,  8,  64,  40_000, 1e-2, 1.0),
