@@ -112,8 +112,13 @@ def attention(q: Array, k: Array, v: Array, heads: int) -> Array:
     """(n, p), (m, p), (m, p) -> (n, p)"""
     q, k, v = (x.reshape(len(x), heads, -1).swapaxes(0, 1) for x in (q, k, v))  # (h, ·, d_k)
     d_k = q.shape[-1]
-    weights = jax.nn.softmax((q / d_k**0.5) @ k.swapaxes(1, 2))  # (h, n, m)
-    return jnp.concatenate(weights @ v, axis=-1)
+    scores = (q / d_k**0.5) @ k.swapaxes(1, 2)  # (h, n, m)
+    largest = jax.lax.stop_gradient(scores).max(axis=-1, keepdims=True)
+    weights = jnp.exp(scores - largest)  # the shift prevents overflow, and cancels below
+    # The softmax divides the weights by their sum. A column of ones beside V yields that sum,
+    # and dividing last leaves far less for the physics loss to differentiate.
+    sums = weights @ jnp.concatenate([v, jnp.ones_like(v[..., :1])], axis=-1)  # (h, n, d_k + 1)
+    return jnp.concatenate(sums[..., :-1] / sums[..., -1:], axis=-1)
 
 
 def init_block(key: Array, width: int) -> Params:

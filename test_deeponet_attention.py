@@ -173,6 +173,7 @@ def test_attention_equals_the_library_and_ignores_token_order(heads):
     assert np.allclose(ours(q, k, v, heads), theirs.reshape(5, 16), atol=1e-5)
     order = rng().permutation(7)
     assert np.allclose(ours(q, k[order], v[order], heads), ours(q, k, v, heads), atol=1e-5)
+    assert np.isfinite(ours(1e4 * q, k, v, heads)).all()
 
 
 def test_encodings_follow_their_formulas():
