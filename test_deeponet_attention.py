@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -564,6 +565,19 @@ def test_a_killed_run_resumes_to_the_same_numbers(tmp_path, capsys):
     assert np.array_equal(
         np.load(tmp_path / "seed0.npz")["state/history/data"], result["history"]["data"]
     )
+
+
+def test_files_of_format_1_open_whole(tmp_path, capsys):
+    """Never write the fixture again: every later release must read these very bytes."""
+    shutil.copytree(ROOT / "fixtures/format1", tmp_path, dirs_exist_ok=True)
+    saved = json.loads((tmp_path / "result.json").read_text())
+    model = da.load(tmp_path / "seed0.npz")
+    result = da.run_seeds(model.config, out=tmp_path)  # the figure is missing, so it scores again
+    assert "resuming from step 6 of 6" in capsys.readouterr().out
+    assert np.allclose(result["runs"][0]["errors"], saved["runs"][0]["errors"], rtol=1e-4)
+    test = da.benchmark(model.config).test
+    first = distance(da.predict(model, test.inputs[:1], test.points), test.values[:1])
+    assert first == pytest.approx(saved["runs"][0]["errors"][0], rel=1e-4)
 
 
 def test_a_failed_write_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch, capsys):

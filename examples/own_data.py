@@ -74,10 +74,11 @@ def read_task(flags: argparse.Namespace, config: da.Config) -> da.Task:
     if train.sensors is None:
         where = "with no positions given, so taken as evenly spaced on a line"
     sharing = "shared by all functions" if train.points.ndim == 2 else "for each function"
+    spans = " x ".join(f"[{low:g}, {high:g}]" for low, high in box.T)
     print(
         f"functions: {len(train.inputs)} to train, {len(test.inputs)} held out {origin}\n"
         f"sensors:   {m} {where}\n"
-        f"points:    {count} in {d}-D, {sharing}, from {box[0].tolist()} to {box[1].tolist()}\n"
+        f"points:    {count} in {d}-D, {sharing}, in {spans}\n"
         f"channels:  {c_a} in, {c_u} out"
     )
     wave = ("waves", config.max_cycles) if config.encoding == "tuned" else ("vaswani", 1)
