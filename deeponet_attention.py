@@ -651,10 +651,10 @@ PRESETS: dict[str, dict[str, Any]] = {
 BUDGET_COLUMNS = "heads max_cycles functions points steps learning_rate condition_weight"
 # A budget never depends on the variant: the comparison is controlled.
 BUDGETS: dict[tuple[str, str, str], tuple[Any, ...]] = {
-    ("cpu", "dr", "data"):           (2, 3,  8,  48,  50_000, 4e-3, 1.0),
+    ("cpu", "dr", "data"):           (2, 3,  8,  48,  22_000, 4e-3, 1.0),
     ("cpu", "dr", "physics"):        (2, 2,  8,  16,  70_000, 4e-3, 1.0),
-    ("cpu", "burgers", "data"):      (4, 4,  8,  48,  36_000, 8e-3, 1.0),
-    ("cpu", "burgers", "physics"):   (4, 4,  8,  16,  55_000, 5e-3, 10.0),
+    ("cpu", "burgers", "data"):      (4, 4,  8,  48,  18_000, 8e-3, 1.0),
+    ("cpu", "burgers", "physics"):   (4, 4,  8,  16,  36_000, 5e-3, 10.0),
     ("cpu", "poisson", "data"):      (2, 4,  2, 192,  10_000, 7e-3, 1.0),
     ("cpu", "poisson", "physics"):   (4, 1,  2,  48,  12_000, 7e-3, 1.0),
     ("paper", "dr", "data"):         (4, 2, 64, 128, 100_000, 1e-3, 1.0),

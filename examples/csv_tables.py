@@ -118,6 +118,6 @@ def read_table(path: Path, channel: str, decimal: str | None = None) -> Table:
     functions: dict[str, list[list[float]]] = {}
     for line, row in rows.items():
         numbers = [_number(path, line, row[i], mark) for i in columns]
-        functions.setdefault(row[label].casefold(), []).append(numbers)
+        functions.setdefault(" ".join(row[label].casefold().split()), []).append(numbers)
     ignored = [name for name in header if name and name not in used]
     return Table(coordinates, channels, ignored, {k: np.array(v) for k, v in functions.items()})

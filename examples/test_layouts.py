@@ -144,6 +144,7 @@ STYLES = {
     ),
     "byte-order mark": lambda lines: "\n".join(lines).encode("utf-8-sig"),
     "tabs in UTF-16": lambda lines: "\n".join(lines).replace(",", "\t").encode("utf-16"),
+    "no-break spaces": lambda lines: "\n".join(lines).replace("run ", "run\xa0", 1).encode(),
     "title": lambda lines: "\n".join(["Inputs, by function; v2", "", *lines]).encode(),
     "empty rows": lambda lines: "\n\n,,,\n".join([*lines, ""]).encode(),
     "capitals and spaces": lambda lines: "\n".join(lines).upper().replace(",", " , ").encode(),
