@@ -70,7 +70,7 @@ def test_the_split_holds_out_whole_functions():
 
 
 def test_own_pde_learns_with_its_boundary_built_in(tmp_path):
-    config = da.configure(loss="physics", variant=1, steps=1500)
+    config = da.configure(loss="physics", variant=1, points=64, learning_rate=1e-2, steps=1500)
     task, path = own_pde.make_task(own_pde.BUILT_IN), tmp_path / "heat.npz"
     model, result = da.run(config, task=task, checkpoint=path)
     assert result["error_mean"] < 0.05
