@@ -70,12 +70,16 @@ def init_weights(key: Array, n_in: int, n_out: int) -> Array:
     return jax.random.normal(key, (n_in, n_out)) / n_in**0.5
 
 
-def init_mlp(key: Array, sizes: Sequence[int]) -> list[Params]:
-    keys = jax.random.split(key, len(sizes) - 1)
-    return [
+def init_mlp(key: Array, sizes: Sequence[int], gain: float = 1.0) -> list[Params]:
+    bias_key, *keys = jax.random.split(key, len(sizes))
+    layers = [
         {"w": init_weights(key, n_in, n_out), "b": jnp.zeros(n_out)}
         for key, n_in, n_out in zip(keys, sizes[:-1], sizes[1:], strict=True)
     ]
+    # With zero biases, every unit of the first layer would bend at the same place, the origin.
+    # Random ones spread the bends over the inputs' range, and a gain makes them sharper.
+    bias = jax.random.normal(bias_key, (sizes[1],)) / sizes[0] ** 0.5
+    return [{"w": gain * layers[0]["w"], "b": gain * bias}, *layers[1:]]
 
 
 def mlp(layers: list[Params], x: Array) -> Array:
@@ -123,10 +127,10 @@ def attention(q: Array, k: Array, v: Array, heads: int) -> Array:
 
 def init_block(key: Array, width: int) -> Params:
     # W_K starts as a copy of W_Q. A query then scores highest the tokens that resemble it,
-    # which are those near its own position: a good first guess for a PDE. Both start small, so
-    # that it is only a mild preference.
+    # which are those near its own position: a good first guess for a PDE. W_V starts large,
+    # because a mean over many values is much smaller than the query that it is added to.
     key_q, key_v = jax.random.split(key)
-    w_q, w_v = init_weights(key_q, width, width) / 2, init_weights(key_v, width, width)
+    w_q, w_v = init_weights(key_q, width, width), 3 * init_weights(key_v, width, width)
     return {"q": w_q, "k": w_q, "v": w_v, "norm": init_layer_norm(width)}
 
 
@@ -281,7 +285,7 @@ def init_params(key: Array, config: Config, problem: Problem) -> Params:
     m, d = len(problem.sensors), problem.box.shape[1]
     c_a, c_u = problem.input_channels, problem.output_channels
     keys = jax.random.split(key, 6 + config.depth)
-    params: Params = {"trunk": init_mlp(keys[0], [d, *hidden])}
+    params: Params = {"trunk": init_mlp(keys[0], [d, *hidden], gain=2)}
     if parts.branch:
         params["branch"] = init_mlp(keys[1], [m * c_a, *hidden])
     if parts.tokens:
@@ -593,8 +597,8 @@ def make_optimizer(config: Config) -> optax.GradientTransformation:
 
     # Adam rescales each weight's update by itself. Muon rescales each matrix's as a whole, so
     # that all of its directions learn at the same pace.
-    update = optax.adam(rate) if config.optimizer == "adam" else optax.contrib.muon(rate)
-    return optax.chain(optax.clip_by_global_norm(1.0), update)
+    updates = {"adam": optax.adam(rate), "muon": optax.contrib.muon(rate, beta=0.98)}
+    return optax.chain(optax.clip_by_global_norm(1.0), updates[config.optimizer])
 
 
 def init_state(model: Model, data: Data, key: Array) -> State:
@@ -652,11 +656,11 @@ BUDGET_COLUMNS = "heads max_cycles functions points steps learning_rate conditio
 # A budget never depends on the variant: the comparison is controlled.
 BUDGETS: dict[tuple[str, str, str], tuple[Any, ...]] = {
     ("cpu", "dr", "data"):           (2, 3,  8,  48,  22_000, 4e-3, 1.0),
-    ("cpu", "dr", "physics"):        (2, 2,  8,  16,  70_000, 4e-3, 1.0),
-    ("cpu", "burgers", "data"):      (4, 4,  8,  48,  18_000, 8e-3, 1.0),
-    ("cpu", "burgers", "physics"):   (4, 4,  8,  16,  36_000, 5e-3, 10.0),
+    ("cpu", "dr", "physics"):        (2, 2,  8,  16,  60_000, 4e-3, 1.0),
+    ("cpu", "burgers", "data"):      (4, 2,  8,  48,  18_000, 5e-3, 1.0),
+    ("cpu", "burgers", "physics"):   (4, 2,  8,  16,  36_000, 5e-3, 10.0),
     ("cpu", "poisson", "data"):      (2, 4,  2, 192,  10_000, 7e-3, 1.0),
-    ("cpu", "poisson", "physics"):   (4, 1,  2,  48,  12_000, 7e-3, 1.0),
+    ("cpu", "poisson", "physics"):   (4, 1,  2,  48,  11_000, 7e-3, 1.0),
     ("paper", "dr", "data"):         (4, 2, 64, 128, 100_000, 1e-3, 1.0),
     ("paper", "dr", "physics"):      (4, 2, 64, 128, 100_000, 1e-3, 1.0),
     ("paper", "burgers", "data"):    (4, 2, 64, 128, 100_000, 1e-3, 1.0),
