@@ -1,0 +1,118 @@
+"""The measurements of benchmark.py, one to a process:  python measure.py NAME SETTINGS_AS_JSON"""
+
+import json
+import sys
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # to run in a clone, uninstalled
+
+import deeponet_attention as da
+
+TRACE_POINTS = 8
+FIGURES = Path("runs/benchmark")
+
+
+class Trainer:
+    """The steps of `da.run` for seed 0, with a clock and a pause wherever the caller likes."""
+
+    def __init__(self, config: da.Config, task: da.Task) -> None:
+        init_key, self.key = jax.random.split(jax.random.key(0))
+        model, self.data = da._prepare(config, task, init_key)
+        self.state = da.init_state(model, self.data, self.key)
+        clock = time.perf_counter()
+        self.compiled = da.train.lower(self.state, self.data, self.key, 0).compile()
+        self.compile_seconds = time.perf_counter() - clock
+
+    def advance(self, steps: int) -> float:
+        """Take more steps, and return their seconds."""
+        stop, clock = int(self.state.step) + steps, time.perf_counter()
+        self.state = jax.block_until_ready(self.compiled(self.state, self.data, self.key, stop))
+        return time.perf_counter() - clock
+
+
+def training(**settings: Any) -> dict[str, Any]:
+    """One whole run, with the held-out error along the way, and its figure. Neither is timed."""
+    config = da.configure(**settings)
+    task = da.benchmark(config)
+    trainer, test, trace, spent = Trainer(config, task), task.test, [], 0.0
+    for steps in np.diff(np.linspace(0, config.steps, TRACE_POINTS + 1).astype(int)):
+        spent += trainer.advance(int(steps))
+        score = da._score(trainer.state.model, test)
+        trace.append([trainer.compile_seconds + spent, score["error_mean"]])
+    history = jax.device_get(trainer.state.history)
+    FIGURES.mkdir(parents=True, exist_ok=True)
+    figure = da.draw(trainer.state.model, score | {"history": history}, test)
+    figure.savefig(FIGURES / ("-".join(f"{k}-{v}" for k, v in settings.items()) + ".png"))
+    return {
+        "config": asdict(config),
+        "error": score["error_mean"],
+        "error_std": score["error_std"],
+        "trace": trace,
+        "train_seconds": spent,
+        "step_ms": 1e3 * spent / config.steps,
+        "compile_seconds": trainer.compile_seconds,
+        "inference_ms": score["inference_ms"],
+        "parameters": score["parameters"],
+    }
+
+
+def step_times(trainers: list[Trainer], rounds: int = 9) -> np.ndarray:  # (rounds, trainers)
+    """Milliseconds a step. The trainers take turns, so that they share the machine's moods."""
+    counts = [int(np.clip(0.3 / (t.advance(3) / 3), 1, 200)) for t in trainers]
+    pairs = list(zip(trainers, counts, strict=True))
+    return np.array([[1e3 * t.advance(n) / n for t, n in pairs] for _ in range(rounds)])
+
+
+def step_ratio(pde: str) -> dict[str, Any]:
+    """A physics step beside a data step of the same size: that of the physics preset."""
+    physics = da.configure(pde=pde, loss="physics", train_functions=100)
+    configs = replace(physics, loss="data"), physics
+    ms = step_times([Trainer(config, da.benchmark(config)) for config in configs])
+    return {
+        "batch": [physics.functions, physics.points],
+        "data_ms": float(np.median(ms[:, 0])),
+        "physics_ms": float(np.median(ms[:, 1])),
+        "ratio": float(np.median(ms[:, 1] / ms[:, 0])),
+    }
+
+
+def scaling(variant: int, tenfold: str) -> dict[str, Any]:
+    """A data step of `dr`, with ten times the functions, points or sensors. The data is noise."""
+    config = da.configure(variant=variant)
+    sizes = dict(functions=config.functions, points=config.points, sensors=100)
+    n, points, m = (size * (10 if name == tenfold else 1) for name, size in sizes.items())
+    config, draw = replace(config, functions=n, points=points), np.random.default_rng(0).random
+    problem = replace(da.diffusion_reaction(config), sensors=da.unit_grid(m))
+    data = da.Data(draw((200, m, 1)), draw((1000, 2)), draw((200, 1000, 1)))
+    ms = step_times([Trainer(config, da.Task(problem, data, data))])
+    return {"step_ms": float(np.median(ms))}
+
+
+def million_points(pde: str) -> dict[str, Any]:
+    """`predict` with an untrained variant 2, compiling included."""
+    config = da.configure(pde=pde, train_functions=2)
+    task = da.benchmark(config)
+    model, _ = da._prepare(config, task, jax.random.key(0))
+    points, clock = da.unit_grid(1000, 1000), time.perf_counter()
+    da.predict(model, task.test.inputs[:1], points)
+    return {"seconds": time.perf_counter() - clock}
+
+
+def peer_data(path: str, validation: bool) -> dict[str, Any]:
+    """Save, for DeepXDE, the very functions and points of our `dr` runs."""
+    _, train, test = da.benchmark(da.configure(pde="dr"), validation)
+    arrays = dict(inputs=train.inputs, values=train.values)
+    arrays |= dict(test_inputs=test.inputs, test_values=test.values)
+    flat: dict[str, Any] = {name: x[..., 0].astype(np.float32) for name, x in arrays.items()}
+    np.savez(path, points=train.points.astype(np.float32), **flat)
+    return {}
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](**json.loads(sys.argv[2]))))
