@@ -45,7 +45,7 @@ DEPARTURES: list[Record] = [
 ]
 
 
-def jobs(part: str, done: list[Record]) -> Iterator[Job]:
+def jobs(part: str, done: list[Record], peer_losses: list[str]) -> Iterator[Job]:
     """The measurements of one part. Some depend on those `done` before them."""
     cells = [dict(pde=pde, loss=loss) for loss in ("data", "physics") for pde in da.BENCHMARKS]
     if part == "presets":
@@ -62,7 +62,7 @@ def jobs(part: str, done: list[Record]) -> Iterator[Job]:
         yield from (("training", settings) for settings in LONG)
     if part == "departures":
         yield from (("training", settings) for settings in DEPARTURES)
-    for loss in ("data", "physics") if part in ("search", "peer") else ():
+    for loss in peer_losses if part in ("search", "peer") else ():
         yield from peer_jobs(part, loss, done)
 
 
@@ -70,7 +70,7 @@ def peer_jobs(part: str, loss: str, done: list[Record]) -> Iterator[Job]:
     """DeepXDE's search, on the validation functions; then its runs, as long as ours."""
     if part == "search":
         for collocation in [{}] if loss == "data" else [dict(collocation=n) for n in (200, 1000)]:
-            for rate in 1e-3, 2e-3, 4e-3, 8e-3:
+            for rate in 2.5e-4, 5e-4, 1e-3, 2e-3, 4e-3, 8e-3:
                 tried = dict(loss=loss, decay=True, learning_rate=rate, seconds=45)
                 yield "deepxde", tried | collocation
         return
@@ -129,13 +129,13 @@ def write(path: Path, results: Record) -> None:
     da.write_atomically(path, lambda file: file.write(text.encode()))
 
 
-def run_part(part: str, path: Path, peer_python: str | None) -> None:
+def run_part(part: str, path: Path, peer_python: str | None, peer_losses: list[str]) -> None:
     results = read(path)
     if results["machine"] != machine():
         raise ValueError(f"{path} comes from another machine or other versions: change --results")
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder) / "dr.npz"
-        for kind, settings in list(jobs(part, results["records"])):
+        for kind, settings in list(jobs(part, results["records"], peer_losses)):
             job = {"part": part, "kind": kind, "settings": settings}
             if any(job.items() <= record.items() for record in results["records"]):
                 continue
@@ -158,6 +158,8 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("parts", nargs="+", choices=PARTS)
     parser.add_argument("--results", type=Path, default=HERE / "benchmark.json")
     parser.add_argument("--peer-python", help="a Python that has DeepXDE and PyTorch")
+    losses = ["data", "physics"]
+    parser.add_argument("--peer-losses", nargs="+", choices=losses, default=losses)
     parser.add_argument("--docs", type=Path, default=HERE.parent / "docs", help="for `report`")
     flags = parser.parse_args(argv)
 
@@ -166,7 +168,7 @@ def main(argv: list[str] | None = None) -> int:
             if part == "report":
                 benchmark_report.write(read(flags.results), flags.docs)
             else:
-                run_part(part, flags.results, flags.peer_python)
+                run_part(part, flags.results, flags.peer_python, flags.peer_losses)
 
     return da.exit_status(work)
 

@@ -44,6 +44,10 @@ def peer_settings(r: Record) -> str:
     return text + (f", {settings['collocation']} points" if "collocation" in settings else "")
 
 
+def search_order(r: Record) -> list[Any]:
+    return [r["settings"].get(name, 0) for name in ("loss", "collocation", "learning_rate")]
+
+
 def ours(records: list[Record], loss: str, variant: int = 2) -> Record:
     """The `dr` run at depth 1."""
     return select(records, "presets", pde="dr", loss=loss, variant=variant)[0]
@@ -73,7 +77,7 @@ def tables(records: list[Record]) -> dict[str, str]:
     return {
         "presets": table(
             f"Problem | Loss | Variant | Depth | Parameters | {COSTS}",
-            map(preset_row, select(records, "presets")),
+            sorted(map(preset_row, select(records, "presets")), key=lambda row: row[:4]),
         ),
         "peer": table(
             f"Loss | DeepXDE's settings | {COSTS} | Error ÷ variant 2's",
@@ -82,7 +86,7 @@ def tables(records: list[Record]) -> dict[str, str]:
         "search": table(
             "Loss | DeepXDE's settings | Validation error",
             ([r["settings"]["loss"], peer_settings(r), short(r["error"])]
-             for r in select(records, "search")),
+             for r in sorted(select(records, "search"), key=search_order)),
         ),
         "steps": table(
             "Problem | Functions × points | Data step ms | Physics step ms | Ratio",
