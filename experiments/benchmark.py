@@ -25,6 +25,7 @@ HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))  # to run in a clone, uninstalled
 
 import benchmark_report
+from benchmark_report import select
 
 import deeponet_attention as da
 
@@ -33,9 +34,13 @@ MEASURE = sys.executable, str(HERE / "measure.py")
 Record = dict[str, Any]
 Job = tuple[str, Record]  # a function of measure.py, or "deepxde"; and its arguments
 PARTS = "presets", "steps", "scaling", "long", "departures", "search", "peer", "report"
+UNTIMED = "long", "departures"  # only their errors are reported, so they may share the machine
+PUBLISHED_RATES = {"relu": 1e-3, "tanh": 5e-4}
 LONG: list[Record] = [
-    dict(pde="dr", steps=50_000),
-    dict(pde="dr", steps=500_000, learning_rate=2e-3),
+    dict(pde="dr", steps=600_000, learning_rate=2e-3),
+    dict(pde="dr", steps=62_000),
+    dict(pde="burgers", steps=52_000),
+    dict(pde="poisson", steps=25_000),
 ]
 DEPARTURES: list[Record] = [
     dict(pde="dr", encoding="paper"),
@@ -45,7 +50,7 @@ DEPARTURES: list[Record] = [
 ]
 
 
-def jobs(part: str, done: list[Record], peer_losses: list[str]) -> Iterator[Job]:
+def jobs(part: str, done: list[Record]) -> Iterator[Job]:
     """The measurements of one part. Some depend on those `done` before them."""
     cells = [dict(pde=pde, loss=loss) for loss in ("data", "physics") for pde in da.BENCHMARKS]
     if part == "presets":
@@ -62,26 +67,33 @@ def jobs(part: str, done: list[Record], peer_losses: list[str]) -> Iterator[Job]
         yield from (("training", settings) for settings in LONG)
     if part == "departures":
         yield from (("training", settings) for settings in DEPARTURES)
-    for loss in peer_losses if part in ("search", "peer") else ():
-        yield from peer_jobs(part, loss, done)
+    if part == "search":  # DeepXDE's, on the validation functions
+        for loss, activation in ("data", "relu"), ("physics", "tanh"), ("physics", "gelu"):
+            tried = dict(loss=loss, activation=activation, seconds=45)
+            for rate in 1e-3, 2e-3, 4e-3, 8e-3:
+                yield "deepxde", tried | dict(learning_rate=rate, decay=True)
+            if activation in PUBLISHED_RATES:
+                yield (
+                    "deepxde",
+                    tried | dict(learning_rate=PUBLISHED_RATES[activation], decay=False),
+                )
+    if part == "peer":
+        for loss in "data", "physics":
+            yield from peer_jobs(loss, done)
 
 
-def peer_jobs(part: str, loss: str, done: list[Record]) -> Iterator[Job]:
-    """DeepXDE's search, on the validation functions; then its runs, as long as ours."""
-    if part == "search":
-        for collocation in [{}] if loss == "data" else [dict(collocation=n) for n in (200, 1000)]:
-            for rate in 2.5e-4, 5e-4, 1e-3, 2e-3, 4e-3, 8e-3:
-                tried = dict(loss=loss, decay=True, learning_rate=rate, seconds=45)
-                yield "deepxde", tried | collocation
-        return
-    ours = benchmark_report.select(done, "presets", pde="dr", loss=loss, variant=2)
-    searched = benchmark_report.select(done, "search", loss=loss)
-    if not ours or not searched:
-        raise ValueError("the part `peer` needs the results of `presets` and `search`: run those")
-    seconds = dict(seconds=round(ours[0]["train_seconds"] + ours[0]["compile_seconds"]))
-    yield "deepxde", min(searched, key=lambda record: record["error"])["settings"] | seconds
-    published = 1e-3 if loss == "data" else 5e-4
-    yield "deepxde", dict(loss=loss, decay=False, learning_rate=published) | seconds
+def peer_jobs(loss: str, done: list[Record]) -> Iterator[Job]:
+    """Our `dr` runs; then the winner of DeepXDE's search, for as long as variant 2 took."""
+    searched = select(done, "search", loss=loss)
+    if not searched:
+        raise ValueError("the part `peer` needs the results of `search`: run that first")
+    yield from (("training", dict(pde="dr", loss=loss, variant=v)) for v in (1, 2))
+    ours = select(done, "peer", loss=loss, variant=2)[0]
+    best = min(searched, key=lambda record: record["error"])["settings"]
+    best = best | dict(seconds=round(ours["train_seconds"] + ours["compile_seconds"]))
+    yield "deepxde", best
+    if loss == "physics":  # a short search cannot tell whether a long run wants more points
+        yield "deepxde", best | dict(collocation=1000)
 
 
 def in_new_process(command: list[str]) -> Record:
@@ -111,10 +123,10 @@ def machine() -> Record:
 
 def read(path: Path) -> Record:
     if not path.exists():
-        return {"format": FORMAT, "machine": machine(), "records": []}
+        return {"format": FORMAT, "records": []}
     try:
         results = json.loads(path.read_bytes())
-        if results["format"] == FORMAT and results.keys() >= {"machine", "records"}:
+        if results["format"] == FORMAT and isinstance(results["records"], list):
             return results
     except (ValueError, KeyError, TypeError):
         pass
@@ -123,19 +135,20 @@ def read(path: Path) -> Record:
 
 def write(path: Path, results: Record) -> None:
     """One line for each measurement."""
-    head = json.dumps({name: results[name] for name in ("format", "machine")})[:-1]
     rows = ",\n".join(map(json.dumps, results["records"]))
-    text = f'{head}, "records": [\n{rows}\n]}}\n'
+    text = f'{{"format": {FORMAT}, "records": [\n{rows}\n]}}\n'
     da.write_atomically(path, lambda file: file.write(text.encode()))
 
 
-def run_part(part: str, path: Path, peer_python: str | None, peer_losses: list[str]) -> None:
+def run_part(part: str, path: Path, peer_python: str | None) -> None:
     results = read(path)
-    if results["machine"] != machine():
-        raise ValueError(f"{path} comes from another machine or other versions: change --results")
+    if part not in UNTIMED and any(
+        r["machine"] != machine() for r in select(results["records"], part)
+    ):
+        raise ValueError(f"{path} has `{part}` from another machine or versions: change --results")
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder) / "dr.npz"
-        for kind, settings in list(jobs(part, results["records"], peer_losses)):
+        for kind, settings in jobs(part, results["records"]):
             job = {"part": part, "kind": kind, "settings": settings}
             if any(job.items() <= record.items() for record in results["records"]):
                 continue
@@ -149,7 +162,8 @@ def run_part(part: str, path: Path, peer_python: str | None, peer_losses: list[s
                     in_new_process([*MEASURE, "peer_data", json.dumps(wanted)])
                 command = [peer_python, str(HERE / "deepxde_peer.py"), str(data)]
             print(part, kind, settings, flush=True)
-            results["records"].append(job | in_new_process([*command, json.dumps(settings)]))
+            measured = in_new_process([*command, json.dumps(settings)])
+            results["records"].append(job | measured | {"machine": machine()})
             write(path, results)
 
 
@@ -158,8 +172,6 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("parts", nargs="+", choices=PARTS)
     parser.add_argument("--results", type=Path, default=HERE / "benchmark.json")
     parser.add_argument("--peer-python", help="a Python that has DeepXDE and PyTorch")
-    losses = ["data", "physics"]
-    parser.add_argument("--peer-losses", nargs="+", choices=losses, default=losses)
     parser.add_argument("--docs", type=Path, default=HERE.parent / "docs", help="for `report`")
     flags = parser.parse_args(argv)
 
@@ -168,7 +180,7 @@ def main(argv: list[str] | None = None) -> int:
             if part == "report":
                 benchmark_report.write(read(flags.results), flags.docs)
             else:
-                run_part(part, flags.results, flags.peer_python, flags.peer_losses)
+                run_part(part, flags.results, flags.peer_python)
 
     return da.exit_status(work)
 

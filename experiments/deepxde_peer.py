@@ -2,8 +2,8 @@
 
     python deepxde_peer.py DATA.npz SETTINGS_AS_JSON
 
-The network is that of DeepXDE's diffusion-reaction examples: three tanh layers of 128 in the
-branch and in the trunk, Glorot normal weights, Adam, 50 functions a step. A run lasts a given
+The network is that of DeepXDE's diffusion-reaction examples: three layers of 128 in the branch
+and in the trunk, Glorot normal weights, Adam, 50 functions a step. A run lasts a given
 time, and prints its measurements as one line of JSON.
 """
 
@@ -55,9 +55,9 @@ def residual(shifts: Any, u: Any, f: Any) -> Any:
     return derivative((0, 1)) - 0.01 * derivative((2, 0)) - 0.01 * u**2 - f
 
 
-def make_model(loss: str, data: Any, collocation: int) -> Any:
+def make_model(loss: str, data: Any, activation: str, collocation: int) -> Any:
     inputs, layers = data["inputs"], [128, 128, 128]
-    net = dde.nn.DeepONetCartesianProd([100, *layers], [2, *layers], "tanh", "Glorot normal")
+    net = dde.nn.DeepONetCartesianProd([100, *layers], [2, *layers], activation, "Glorot normal")
     if loss == "data":
         arrays = (inputs, data["points"]), data["values"]
         return dde.Model(CrossedTriples(*arrays, *arrays), net)
@@ -77,10 +77,16 @@ def make_model(loss: str, data: Any, collocation: int) -> Any:
 
 
 def measure(
-    data: Any, loss: str, seconds: float, learning_rate: float, decay: bool, collocation: int = 200
+    data: Any,
+    loss: str,
+    activation: str,
+    seconds: float,
+    learning_rate: float,
+    decay: bool,
+    collocation: int = 200,
 ) -> dict[str, Any]:
     dde.config.set_random_seed(0)
-    model = make_model(loss, data, collocation)
+    model = make_model(loss, data, activation, collocation)
     model.compile("adam", lr=learning_rate, verbose=0)
     inputs, points, values = data["test_inputs"], data["points"], data["test_values"]
 
