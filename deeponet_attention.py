@@ -6,7 +6,7 @@ An *encoder* reads the sensors, a *trunk* reads x, and a *fusion* step joins the
 
     variant   encoder                                    fusion
     1         one MLP over all the readings              dot product  (the classical DeepONet)
-    2         one token for each sensor                  cross-attention
+    2         one token (a vector) for each sensor       cross-attention
     3         tokens, self-attention, then their mean    dot product
     4         tokens, each with variant 1's MLP added    cross-attention
     5         tokens, self-attention                     cross-attention
@@ -17,6 +17,8 @@ Operator Learning" (arXiv 2609.04407); docs/method.md says which values are the 
 
 Shapes:  N functions   m sensors   P points   d coordinates of a point
          p latent width   h heads   c_a input channels   c_u output channels
+JAX:     `jnp` is NumPy; `vmap(f)` applies f to each row; `grad(f)` differentiates f; `jit(f)`
+         compiles it. A `key` seeds one random draw, and `split` makes more keys from it.
 
     python deeponet_attention.py --pde dr --variant 2 --depth 4
 """
@@ -27,13 +29,12 @@ import json
 import os
 import sys
 import tempfile
-import time
 import timeit
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import lru_cache, partial
-from operator import methodcaller
 from pathlib import Path
+from time import perf_counter
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -42,25 +43,22 @@ import numpy as np
 import optax
 from jax import Array
 from jax.scipy.ndimage import map_coordinates
-from numpy.typing import ArrayLike
 
 import solvers
+from solvers import unit_grid  # the nodes of an even grid on [0, 1] or the unit square
 
 __all__ = [
-    "Config", "Data", "Field", "Model", "Problem", "Task", "VARIANTS",
-    "attention", "positional_encoding", "derivatives", "apply", "relative_errors",
-    "configure", "benchmark", "run", "run_seeds", "draw", "unit_grid",
-    "load", "predict", "attention_weights", "pde_residual",
-    "make_parser", "exit_status", "write_atomically",
+    "Config", "Data", "Field", "Model", "Problem", "Task", "VARIANTS", "attention",
+    "positional_encoding", "derivatives", "apply", "relative_errors", "configure", "benchmark",
+    "run", "run_seeds", "draw", "load", "predict", "checked", "unit_grid", "make_parser",
+    "exit_status", "write_atomically", "write_text",
 ]  # fmt: skip
 
-# ----------------------------------------------------------------------------------------------
-# 1. Layers
+# 1. Layers ------------------------------------------------------------------------------------
 #
 # Parameters are plain dicts of arrays, and a layer is a pure function of them. Each `init_*`
-# makes the parameters for the function below it. All three act on the last axis alone, so
-# they serve one vector or a whole sequence of tokens.
-# ----------------------------------------------------------------------------------------------
+# makes the parameters for the function below it. Layers act on the last axis alone, so they
+# serve one vector or a whole sequence of tokens.
 
 Params = dict[str, Any]
 
@@ -72,18 +70,16 @@ def init_weights(key: Array, n_in: int, n_out: int) -> Array:
 
 def init_mlp(key: Array, sizes: Sequence[int], gain: float = 1.0) -> list[Params]:
     bias_key, *keys = jax.random.split(key, len(sizes))
-    layers = [
-        {"w": init_weights(key, n_in, n_out), "b": jnp.zeros(n_out)}
-        for key, n_in, n_out in zip(keys, sizes[:-1], sizes[1:], strict=True)
-    ]
+    weights = list(map(init_weights, keys, sizes[:-1], sizes[1:]))
     # With zero biases, every unit of the first layer would bend at the same place, the origin.
     # Random ones spread the bends over the inputs' range, and a gain makes them sharper.
     bias = jax.random.normal(bias_key, (sizes[1],)) / sizes[0] ** 0.5
-    return [{"w": gain * layers[0]["w"], "b": gain * bias}, *layers[1:]]
+    first = {"w": gain * weights[0], "b": gain * bias}
+    return [first] + [{"w": w, "b": jnp.zeros(w.shape[1])} for w in weights[1:]]
 
 
 def mlp(layers: list[Params], x: Array) -> Array:
-    """Affine layers with a GELU between them, and none after the last."""
+    """A multilayer perceptron: affine layers, with a GELU (a smooth ReLU) between them."""
     for layer in layers[:-1]:
         x = jax.nn.gelu(x @ layer["w"] + layer["b"])
     return x @ layers[-1]["w"] + layers[-1]["b"]
@@ -94,22 +90,20 @@ def init_layer_norm(width: int) -> Params:
 
 
 def layer_norm(params: Params, x: Array) -> Array:
-    """Give each vector mean 0 and variance 1, then a learned gain and bias."""
+    """LN: give each vector mean 0 and variance 1, then a learned gain and bias."""
     x = x - x.mean(axis=-1, keepdims=True)
     x = x * jax.lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + 1e-5)
     return x * params["gain"] + params["bias"]
 
 
-# ----------------------------------------------------------------------------------------------
-# 2. Attention
+# 2. Attention ---------------------------------------------------------------------------------
 #
 #     Attn(Q, K, V) = softmax(Q Kᵀ / √d_k) V
 #
-# Each query (a row of Q) is compared with every key. The softmax turns the scores into weights
-# that sum to 1, and the result is that weighted mean of the values. The p channels are split
-# among h heads of d_k = p / h, each with its own weights. A score is a sum of d_k products:
-# dividing by √d_k keeps it near 1 at any width, where the softmax still has a gradient.
-# ----------------------------------------------------------------------------------------------
+# Each query (a row of Q) is compared with every key (a row of K). The softmax turns the scores
+# into weights that sum to 1, and the result is that weighted mean of the values (the rows of V).
+# The p channels are split among h heads of d_k = p / h, each with its own weights. A score is a
+# sum of d_k products: dividing by √d_k keeps it near 1, where the softmax still has a gradient.
 
 
 def attention(q: Array, k: Array, v: Array, heads: int) -> Array:
@@ -135,38 +129,28 @@ def init_block(key: Array, width: int) -> Params:
 
 
 def self_attention(block: Params, tokens: Array, heads: int) -> Array:  # (m, p) -> (m, p)
-    """Every sensor's token reads all the others:  B <- LN(B + Attn(B W_Q, B W_K, B W_V))."""
+    """Each of the tokens B reads all the others:  B <- LN(B + Attn(B W_Q, B W_K, B W_V))."""
     q, k, v = tokens @ block["q"], tokens @ block["k"], tokens @ block["v"]
     return layer_norm(block["norm"], tokens + attention(q, k, v, heads))
 
 
-def cross_attention(
-    blocks: list[Params], z: Array, keys_values: list[tuple[Array, Array]], heads: int
-) -> tuple[Array, list[Array]]:  # z: (p,)
-    """One point reads the tokens, once a block. Returns the refined z, and each block's query.
-
-    The first block:  Q = z W_Q,      z <- Q + Attn(Q, K, V)
-    Each later one:   Q = LN(z) W_Q,  z <- z + Attn(Q, K, V)
-    """
-    queries = []
+def cross_attention(blocks: list[Params], z: Array, keys_values: list, heads: int) -> Array:
+    """One point's vector z, (p,), reads the tokens' keys and values, once in each block."""
     for i, (block, (k, v)) in enumerate(zip(blocks, keys_values, strict=True)):
-        if i == 0:
+        if i == 0:  # the paper's block adds what it reads to the projected query, not to z
             q = z = z @ block["q"]
         else:
             q = layer_norm(block["norm"], z) @ block["q"]
         z = z + attention(q[None], k, v, heads)[0]
-        queries.append(q)
-    return z, queries
+    return z
 
 
-# ----------------------------------------------------------------------------------------------
-# 3. Positional encodings
+# 3. Positional encodings ----------------------------------------------------------------------
 #
 # Attention ignores the order of its tokens, so each token and each query is told where it is,
 # by adding a fixed vector  γ(x) = (sin ω₁x, sin ω₂x, ..., cos ω₁x, cos ω₂x, ...).  Since
 # γ(x)·γ(x') = Σ cos ω(x - x'), the dot product of two such vectors measures their closeness.
 # An encoding is a (kind, number) pair for each coordinate, which chooses its frequencies ω.
-# ----------------------------------------------------------------------------------------------
 
 
 def frequencies(kind: str, number: float, count: int) -> Array:  # (count,)
@@ -184,7 +168,7 @@ def frequencies(kind: str, number: float, count: int) -> Array:  # (count,)
 
 def positional_encoding(x: Array, width: int, encoding: tuple[tuple[str, float], ...]) -> Array:
     """γ(x): (d,) in the unit box -> (width,). The pairs share the channels; the rest are 0."""
-    if encoding and encoding[0][0] == "index":  # x becomes its node's number, row by row
+    if encoding and encoding[0][0] == "index":  # x becomes its node's number in a square grid
         side = encoding[0][1]
         x = jnp.round(x[:1] * (side - 1)) * side + jnp.round(x[1:] * (side - 1))
     gamma = jnp.zeros(0, x.dtype)
@@ -194,13 +178,11 @@ def positional_encoding(x: Array, width: int, encoding: tuple[tuple[str, float],
     return jnp.pad(gamma, (0, width - len(gamma)))
 
 
-# ----------------------------------------------------------------------------------------------
-# 4. Settings, and what a problem is
+# 4. Settings, and what a problem is -----------------------------------------------------------
 #
 # Two records describe a run. `Config` holds the choices that are ours to make; each of its
-# fields is also a command-line flag. `Problem` holds the facts of one PDE. Nothing after this
-# section asks which PDE it has, so a new one needs only a new `Problem`.
-# ----------------------------------------------------------------------------------------------
+# fields is also a command-line flag. `Problem` holds the facts of one PDE. The model and its
+# training never ask which PDE they have, so a new one needs only a new `Problem`.
 
 
 def setting(text: str, *choices: object) -> Any:
@@ -209,8 +191,6 @@ def setting(text: str, *choices: object) -> Any:
 
 @dataclass(frozen=True)
 class Config:
-    """All the settings of a run. `configure` fills them in from a preset."""
-
     pde: str = setting("diffusion-reaction, Burgers or Poisson", "dr", "burgers", "poisson")
     variant: int = setting("the architecture; 1 is the classical DeepONet", 1, 2, 3, 4, 5)
     loss: str = setting("learn from reference solutions, or from the PDE", "data", "physics")
@@ -218,9 +198,9 @@ class Config:
     preset: str = setting("the source of each setting that is not given", "cpu", "paper")
     width: int = setting("the latent width p")
     heads: int = setting("attention heads h; must divide the width")
-    layers: int = setting("layers in the trunk, and in the branch MLP")
+    layers: int = setting("layers in the trunk, and in the MLP over all readings")
     encoding: str = setting("the positional encodings", "paper", "tuned")
-    max_cycles: int = setting("cycles over the domain of the fastest wave, where it is a choice")
+    max_cycles: int = setting("cycles over the domain of an encoding's fastest wave")
     train_functions: int = setting("input functions in the training set")
     functions: int = setting("functions drawn at each step")
     points: int = setting("points drawn for each of those functions")
@@ -236,32 +216,27 @@ Mismatch = Callable[[Field, Array, Array], Array]  # (u, a, point) -> 0 where u 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """The facts of one operator, in physical units. The physics loss alone needs a residual."""
-
-    sensors: np.ndarray  # (m, d_s): where the input function is read
+    sensors: np.ndarray  # (m, coordinates of a sensor): where the input function is read
     box: np.ndarray  # (2, d): the lower and upper corners of the domain
     token_encoding: tuple[tuple[str, float], ...]
     query_encoding: tuple[tuple[str, float], ...]
     input_channels: int = 1
     output_channels: int = 1
-    residual: Mismatch | None = None
-    # A condition is handed a random point of the box, and moves it to where it applies.
-    conditions: Mapping[str, Mismatch] = field(default_factory=dict)
-    constrain: Callable[[Array, Array, Array], Array] | None = None  # (output, a, point) -> u
+    residual: Mismatch | None = None  # the PDE; only the physics loss needs it
+    conditions: Mapping[str, Mismatch] = field(default_factory=dict)  # initial, boundary, ...
+    constrain: Callable | None = None  # (output, a, point) -> u: builds a condition in exactly
     output_scale: float = 1.0  # the rough size of u, for a loss that may not look at solutions
-    readout_norm: bool = True
+    readout_norm: bool = True  # an LN before the last MLP
     coordinates: Sequence[str] = ("x", "y", "z")  # names, for figures
 
 
-# ----------------------------------------------------------------------------------------------
-# 5. The five variants
+# 5. The five variants -------------------------------------------------------------------------
 #
 # A model has two halves. `encode` runs once for each input function, and `decode` once for
 # each point. With a dot product, the whole function must fit into one vector b(a), the same
 # for every point:  u(x) = ⟨b(a), τ(x)⟩ + bias,  where τ is the trunk. With cross-attention
 # each sensor keeps a token, and each point chooses which of them to read. Points never attend
 # to each other, so u(x) is a function of x alone, and can be differentiated by it.
-# ----------------------------------------------------------------------------------------------
 
 
 class Parts(NamedTuple):
@@ -278,6 +253,39 @@ VARIANTS = {
     4: Parts(branch=True,  tokens=True,  self_attention=False, cross_attention=True),
     5: Parts(branch=False, tokens=True,  self_attention=True,  cross_attention=True),
 }  # fmt: skip
+
+
+def encode(params: Params, config: Config, problem: Problem, a: Array) -> Any:  # a: (m, c_a)
+    """The context: all that `decode` needs of a. One p-vector, or each block's keys and values."""
+    parts = VARIANTS[config.variant]
+    branch = mlp(params["branch"], a.ravel()) if parts.branch else 0.0  # (p,)
+    if not parts.tokens:
+        return branch
+
+    extent = np.ptp(problem.sensors, axis=0)  # γ takes positions from 0 to 1
+    sensors = (problem.sensors - problem.sensors.min(axis=0)) / np.where(extent, extent, 1)
+    gamma = jax.vmap(lambda x: positional_encoding(x, config.width, problem.token_encoding))
+    tokens = mlp(params["token_ffn"], mlp(params["embed"], a) + branch)  # (m, p)
+    tokens = tokens + gamma(jnp.asarray(sensors, a.dtype))
+    if parts.self_attention:
+        tokens = self_attention(params["self"], tokens, config.heads)
+    if parts.cross_attention:
+        return [(tokens @ block["k"], tokens @ block["v"]) for block in params["cross"]]
+    return tokens.mean(axis=0)
+
+
+def decode(params: Params, config: Config, problem: Problem, context: Any, x: Array) -> Array:
+    """The output at one point of the unit box: (d,) -> (c_u,)."""
+    trunk = mlp(params["trunk"], 2 * x - 1)  # (p,)
+    if not VARIANTS[config.variant].cross_attention:  # each output has its share of the p terms
+        b, tau = (jnp.array_split(v, problem.output_channels) for v in (context, trunk))
+        return jnp.stack(list(map(jnp.dot, b, tau))) + params["bias"]
+
+    z = trunk + positional_encoding(x, config.width, problem.query_encoding)
+    z = cross_attention(params["cross"], z, context, config.heads)
+    if problem.readout_norm:
+        z = layer_norm(params["readout_norm"], z)
+    return mlp(params["readout"], z)
 
 
 def init_params(key: Array, config: Config, problem: Problem) -> Params:
@@ -304,48 +312,10 @@ def init_params(key: Array, config: Config, problem: Problem) -> Params:
     return params
 
 
-def encode(params: Params, config: Config, problem: Problem, a: Array) -> Any:  # a: (m, c_a)
-    """All that `decode` needs to know of a: one p-vector, or each block's keys and values."""
-    parts = VARIANTS[config.variant]
-    branch = mlp(params["branch"], a.ravel()) if parts.branch else 0.0  # (p,)
-    if not parts.tokens:
-        return branch
-
-    extent = np.ptp(problem.sensors, axis=0)
-    sensors = (problem.sensors - problem.sensors.min(axis=0)) / np.where(extent, extent, 1)
-    gamma = jax.vmap(lambda x: positional_encoding(x, config.width, problem.token_encoding))
-    tokens = mlp(params["token_ffn"], mlp(params["embed"], a) + branch)  # (m, p)
-    tokens = tokens + gamma(jnp.asarray(sensors, a.dtype))
-    if parts.self_attention:
-        tokens = self_attention(params["self"], tokens, config.heads)
-    if parts.cross_attention:
-        return [(tokens @ block["k"], tokens @ block["v"]) for block in params["cross"]]
-    return tokens.mean(axis=0)
-
-
-def decode(
-    params: Params, config: Config, problem: Problem, context: Any, x: Array
-) -> tuple[Array, list[Array]]:  # x: (d,) in the unit box
-    """The output at x, (c_u,); and the attention queries, for those who want to look inside."""
-    trunk = mlp(params["trunk"], 2 * x - 1)  # (p,)
-    if not VARIANTS[config.variant].cross_attention:  # each output has its share of the p terms
-        b, tau = (jnp.array_split(v, problem.output_channels) for v in (context, trunk))
-        return jnp.stack(jax.tree.map(jnp.dot, b, tau)) + params["bias"], []
-
-    z = trunk + positional_encoding(x, config.width, problem.query_encoding)
-    z, queries = cross_attention(params["cross"], z, context, config.heads)
-    if problem.readout_norm:
-        z = layer_norm(params["readout_norm"], z)
-    return mlp(params["readout"], z), queries
-
-
-# ----------------------------------------------------------------------------------------------
-# 6. A model, in physical units
+# 6. A model, in physical units ----------------------------------------------------------------
 #
 # A network learns best from numbers near 1, but a PDE is stated in units of its own. A `Model`
-# is the parameters together with the scales that lead from one to the other. It is a pytree
-# whose only leaves are the parameters, so `jax.jit` and `jax.grad` take it as it is.
-# ----------------------------------------------------------------------------------------------
+# is the parameters together with the scales that lead from one to the other.
 
 
 class Scale(NamedTuple):
@@ -359,19 +329,15 @@ class Scale(NamedTuple):
         return x * np.array(self.size) + np.array(self.shift)
 
 
-@partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["params"],
-    meta_fields=["config", "problem", "a_scale", "x_scale", "u_scale"],
-)
+@jax.tree_util.register_dataclass  # `jit` and `grad` see the parameters; the rest is constant
 @dataclass(frozen=True, eq=False)
 class Model:
     params: Params
-    config: Config
-    problem: Problem
-    a_scale: Scale
-    x_scale: Scale  # the problem's box <-> the unit box
-    u_scale: Scale
+    config: Config = field(metadata={"static": True})
+    problem: Problem = field(metadata={"static": True})
+    a_scale: Scale = field(metadata={"static": True})
+    x_scale: Scale = field(metadata={"static": True})  # the problem's box <-> the unit box
+    u_scale: Scale = field(metadata={"static": True})
 
 
 def network(model: Model, a: Array) -> Field:
@@ -381,7 +347,7 @@ def network(model: Model, a: Array) -> Field:
     context = encode(params, config, problem, a.astype(dtype))
 
     def u(x: Array) -> Array:
-        output, _ = decode(params, config, problem, context, x.astype(dtype))
+        output = decode(params, config, problem, context, x.astype(dtype))
         if problem.constrain is None:
             return output
         physical = model.u_scale.restore(output), model.a_scale.restore(a), model.x_scale.restore(x)
@@ -396,22 +362,22 @@ def solution(model: Model, a: Array) -> Field:
     return lambda point: model.u_scale.restore(u(model.x_scale.standardise(point)))
 
 
-@partial(jax.jit, static_argnames="operator")
+@jax.jit
 @jax.default_matmul_precision("highest")  # a GPU's default keeps only about three digits
-def apply(model: Model, a: Array, points: Array, operator: Callable = solution) -> Array:
+def apply(model: Model, a: Array, points: Array) -> Array:
     """(m, c_a), (P, d) -> (P, c_u). Pure and differentiable; chunks of points bound its memory."""
     numbers_per_point = len(a) * model.config.heads + model.config.width
-    return jax.lax.map(operator(model, a), points, batch_size=1 + 2**22 // numbers_per_point)
+    return jax.lax.map(solution(model, a), points, batch_size=1 + 2**22 // numbers_per_point)
 
 
-# ----------------------------------------------------------------------------------------------
-# 7. The three problems
+# 7. The three problems ------------------------------------------------------------------------
 #
-# Each lives on the unit square. Its residual is the PDE with all terms moved to one side, and
-# its conditions are written likewise: each is zero for the true solution. They are stated for
-# any callable u, whose derivatives come from automatic differentiation. A point has only d
-# coordinates, so forward mode, at one pass for each derivative, is the cheap way to get them.
-# ----------------------------------------------------------------------------------------------
+# A residual is the PDE with all terms moved to one side, so it is zero for the true solution.
+# A condition is written likewise; it is handed a random point, and moves it to where it applies.
+# Both take any function u, whose derivatives come from automatic differentiation. A point has
+# only d coordinates, so forward mode, at one pass for each derivative, is the cheap way.
+
+UNIT_SQUARE = np.array([[0.0, 0.0], [1.0, 1.0]])
 
 
 def derivatives(u: "Field", point: Array) -> tuple[Array, list[Array], list[Array]]:
@@ -419,10 +385,10 @@ def derivatives(u: "Field", point: Array) -> tuple[Array, list[Array], list[Arra
     axes = jnp.eye(len(point), dtype=point.dtype)
 
     def value_and_slopes(x: Array) -> tuple[Array, list[Array]]:
-        value, along = jax.linearize(u, x)  # forward mode, with u itself computed only once
+        value, along = jax.linearize(u, x)  # along(v) is the derivative in the direction v
         return value, [along(axis) for axis in axes]
 
-    (value, slopes), along = jax.linearize(value_and_slopes, point)
+    (value, slopes), along = jax.linearize(value_and_slopes, point)  # the slopes' own slopes
     return value, slopes, [along(axis)[1][i] for i, axis in enumerate(axes)]
 
 
@@ -430,11 +396,6 @@ def interpolate(grid: Array, point: Array) -> Array:
     """Linear interpolation between values on an even grid over the unit box."""
     index = [x * (n - 1) for x, n in zip(point, grid.shape, strict=True)]
     return map_coordinates(grid, index, order=1, mode="nearest")
-
-
-def unit_grid(*sides: int) -> np.ndarray:  # (number of nodes, len(sides)), row by row
-    axes = np.meshgrid(*(np.linspace(0, 1, n) for n in sides), indexing="ij")
-    return np.stack(axes, axis=-1).reshape(-1, len(sides))
 
 
 def diffusion_reaction(config: Config) -> Problem:
@@ -448,7 +409,7 @@ def diffusion_reaction(config: Config) -> Problem:
         return u_t - 0.01 * u_xx - 0.01 * u**2 - f
 
     def initial(u: Field, a: Array, point: Array) -> Array:
-        return u(point.at[1].set(0))
+        return u(point.at[1].set(0))  # a copy of the point, with t = 0
 
     def boundary(u: Field, a: Array, point: Array) -> Array:
         return u(point.at[0].set(jnp.round(point[0])))  # the nearer end
@@ -456,7 +417,7 @@ def diffusion_reaction(config: Config) -> Problem:
     tuned, vaswani = (("waves", config.max_cycles), ("waves", 1)), (("vaswani", 1),)
     return Problem(
         sensors=unit_grid(100),
-        box=unit_grid(2, 2)[[0, -1]],
+        box=UNIT_SQUARE,
         token_encoding=tuned if config.encoding == "tuned" else vaswani,
         query_encoding=tuned if config.encoding == "tuned" else vaswani * 2,
         residual=residual,
@@ -486,7 +447,7 @@ def burgers(config: Config) -> Problem:
     paper = (("harmonics", 4), ("vaswani", 1))
     return Problem(
         sensors=unit_grid(101),
-        box=unit_grid(2, 2)[[0, -1]],
+        box=UNIT_SQUARE,
         token_encoding=tuned if config.encoding == "tuned" else paper,
         query_encoding=tuned if config.encoding == "tuned" else paper,
         residual=residual,
@@ -504,7 +465,7 @@ def poisson(config: Config) -> Problem:
         return 0.01 * (u_xx + u_yy) + interpolate(a.reshape(32, 32), point)
 
     def boundary(u: Field, a: Array, point: Array) -> Array:
-        along, side = point[0], jnp.floor(4 * point[1]).astype(int)
+        along, side = point[0], jnp.floor(4 * point[1]).astype(int)  # one of the four sides
         return u(jnp.array([[0, along], [1, along], [along, 0], [along, 1]])[side])
 
     tuned, index = (("waves", config.max_cycles),) * 2, (("index", 32),)
@@ -512,24 +473,22 @@ def poisson(config: Config) -> Problem:
     query = index if config.loss == "data" else (("cycles", config.max_cycles),) * 2
     return Problem(
         sensors=unit_grid(32, 32),
-        box=unit_grid(2, 2)[[0, -1]],
+        box=UNIT_SQUARE,
         token_encoding=tuned if config.encoding == "tuned" else index,
         query_encoding=tuned if config.encoding == "tuned" else query,
         residual=residual,
         conditions={"boundary": boundary},
-        readout_norm=config.loss == "data",
+        readout_norm=config.loss == "data",  # as in the paper
     )
 
 
-# ----------------------------------------------------------------------------------------------
-# 8. Grouped sampling, and the two losses
+# 8. Grouped sampling, and the two losses ------------------------------------------------------
 #
 # A step draws a few functions, and many points for each. The encoder then runs once for a
 # function, not once for a point. Each loss is a dict of named terms:
 #
 #     data:     mean (u - reference)²
 #     physics:  mean residual²  +  mean condition², for each condition
-# ----------------------------------------------------------------------------------------------
 
 
 class Data(NamedTuple):
@@ -549,13 +508,12 @@ def data_loss(model: Model, data: Data, i: Array, key: Array) -> dict[str, Array
 def physics_loss(model: Model, data: Data, i: Array, key: Array) -> dict[str, Array]:
     """The loss of function i, at fresh points anywhere in the domain."""
     problem, count = model.problem, model.config.points
-    assert problem.residual is not None
     a = model.a_scale.restore(data.inputs[i])
     u = solution(model, a)
     few = max(1, count // 4)  # an edge needs fewer points than the interior
     points = model.x_scale.restore(jax.random.uniform(key, (count + few, problem.box.shape[1])))
 
-    def mean_square(mismatch: Mismatch, points: Array) -> Array:
+    def mean_square(mismatch: Any, points: Array) -> Array:
         return jnp.sum(jax.vmap(lambda point: mismatch(u, a, point))(points) ** 2) / len(points)
 
     terms = {name: mean_square(c, points[count:]) for name, c in problem.conditions.items()}
@@ -564,28 +522,26 @@ def physics_loss(model: Model, data: Data, i: Array, key: Array) -> dict[str, Ar
 
 def batch_loss(model: Model, data: Data, key: Array) -> tuple[Array, dict[str, Array]]:
     """One step's total loss, and its terms. `data` is standardised."""
-    config = model.config
-    keys = jax.random.split(key, config.functions + 1)
-    drawn = jax.random.randint(keys[0], (config.functions,), 0, len(data.inputs))
-    loss = data_loss if config.loss == "data" else physics_loss
-    terms = jax.tree.map(jnp.mean, jax.vmap(partial(loss, model, data))(drawn, keys[1:]))
-    weights = dict.fromkeys(model.problem.conditions, config.condition_weight)
+    keys = jax.random.split(key, model.config.functions + 1)
+    drawn = jax.random.randint(keys[0], (model.config.functions,), 0, len(data.inputs))
+    loss = data_loss if model.config.loss == "data" else physics_loss
+    each = jax.vmap(partial(loss, model, data))(drawn, keys[1:])  # each term, for each function
+    terms = {name: values.mean() for name, values in each.items()}
+    weights = dict.fromkeys(model.problem.conditions, model.config.condition_weight)
     return jnp.array([weights.get(name, 1) * terms[name] for name in terms]).sum(), terms
 
 
-# ----------------------------------------------------------------------------------------------
-# 9. Training and scoring
+# 9. Training and scoring ----------------------------------------------------------------------
 #
-# The data stays on the device, and one compiled call takes many steps. A step's randomness
-# depends only on the seed and the step's number, so a run that is stopped and resumed ends
-# on the same parameters. The score of a held-out function is its relative L2 error,
+# One compiled call takes many steps of gradient descent. A step's randomness depends only on
+# the seed and the step's number, so a run that is stopped and resumed ends on the same
+# parameters. The score of a held-out function is its relative L2 error,
 # ‖prediction - reference‖ / ‖reference‖ over the whole grid, in physical units.
-# ----------------------------------------------------------------------------------------------
 
 
 class State(NamedTuple):
     model: Model
-    optimizer: optax.OptState
+    optimizer: optax.OptState  # running means of the gradients
     step: Array
     history: dict[str, Array]  # each loss term, at each step
 
@@ -602,7 +558,7 @@ def make_optimizer(config: Config) -> optax.GradientTransformation:
 
 
 def init_state(model: Model, data: Data, key: Array) -> State:
-    _, terms = jax.eval_shape(batch_loss, model, data, key)
+    _, terms = jax.eval_shape(batch_loss, model, data, key)  # only to learn the terms' names
     history = {name: jnp.zeros(model.config.steps) for name in terms}
     return State(model, make_optimizer(model.config).init(model), jnp.array(0), history)
 
@@ -611,14 +567,12 @@ def init_state(model: Model, data: Data, key: Array) -> State:
 @jax.default_matmul_precision("highest")
 def train(state: State, data: Data, key: Array, stop: int) -> State:
     """Take steps until `state.step` reaches `stop`."""
-    optimizer = make_optimizer(state.model.config)
 
     def take_step(state: State) -> State:
         model, moments, step, history = state
-        grads, terms = jax.grad(batch_loss, has_aux=True)(
-            model, data, jax.random.fold_in(key, step)
-        )
-        updates, moments = optimizer.update(grads, moments, model)
+        step_key = jax.random.fold_in(key, step)
+        grads, terms = jax.grad(batch_loss, has_aux=True)(model, data, step_key)
+        updates, moments = make_optimizer(model.config).update(grads, moments, model)
         history = {name: history[name].at[step].set(terms[name]) for name in history}
         return State(optax.apply_updates(model, updates), moments, step + 1, history)
 
@@ -633,28 +587,18 @@ def relative_errors(predicted: np.ndarray, reference: np.ndarray) -> np.ndarray:
 
 
 # ==============================================================================================
-# The tutorial ends here. What follows runs it: presets, data sets, checks, checkpoints, the
-# figure and the command line.
+# The tutorial ends here. What follows runs it: presets, data, checkpoints and the command line.
 # ==============================================================================================
 
 FORMAT = 1  # of checkpoints and of result.json
-
-BENCHMARKS: dict[str, tuple[Callable, Callable, Callable, tuple[int, int]]] = {
-    # the problem, its random inputs, its solver, its output grid
-    "dr": (diffusion_reaction, solvers.random_smooth_field, solvers.solve_diffusion_reaction,
-           (100, 100)),
-    "burgers": (burgers, solvers.random_periodic_field, solvers.solve_burgers, (101, 101)),
-    "poisson": (poisson, solvers.random_rough_field, solvers.solve_poisson, (32, 32)),
-}  # fmt: skip
-
+BENCHMARKS = {"dr": diffusion_reaction, "burgers": burgers, "poisson": poisson}
 DEFAULTS: dict[str, Any] = dict(pde="dr", variant=2, loss="data", depth=1, preset="cpu")
 PRESETS: dict[str, dict[str, Any]] = {
     "cpu": dict(width=32, layers=3, encoding="tuned", optimizer="muon"),
     "paper": dict(width=128, layers=4, encoding="paper", optimizer="adam"),
 }
 BUDGET_COLUMNS = "heads max_cycles functions points steps learning_rate condition_weight"
-# A budget never depends on the variant: the comparison is controlled.
-BUDGETS: dict[tuple[str, str, str], tuple[Any, ...]] = {
+BUDGETS = {  # never by variant: the comparison is controlled
     ("cpu", "dr", "data"):           (2, 3,  8,  48,  22_000, 4e-3, 1.0),
     ("cpu", "dr", "physics"):        (2, 2,  8,  16,  60_000, 4e-3, 1.0),
     ("cpu", "burgers", "data"):      (4, 2,  8,  48,  18_000, 5e-3, 1.0),
@@ -677,12 +621,11 @@ def configure(**settings: Any) -> Config:
     for name, value in given.items():
         if name not in known:
             raise ValueError(f"no setting is called {name}; choose from {', '.join(known)}")
-        flag, kind, choices = _flag(name), known[name].type, known[name].metadata["choices"]
-        if choices and value not in choices:
+        flag, kind = "--" + name.replace("_", "-"), known[name].type
+        if (choices := known[name].metadata["choices"]) and value not in choices:
             raise ValueError(f"{flag} must be one of {choices}, not {value!r}")
         if kind is not str and not (isinstance(value, (int, kind)) and 0 < value < 2**31):
-            number = "whole number" if kind is int else "number"
-            raise ValueError(f"{flag} must be a positive {number} below 2^31, not {value!r}")
+            raise ValueError(f"{flag} must be a positive {kind.__name__} below 2^31, not {value!r}")
     budget = BUDGETS[given["preset"], given["pde"], given["loss"]]
     preset = PRESETS[given["preset"]] | dict(zip(BUDGET_COLUMNS.split(), budget, strict=True))
     preset["train_functions"] = 2000 if given["pde"] == "burgers" else 5000
@@ -694,10 +637,6 @@ def configure(**settings: Any) -> Config:
     return config
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 class Task(NamedTuple):
     problem: Problem
     train: Data
@@ -707,130 +646,74 @@ class Task(NamedTuple):
 @lru_cache(maxsize=1)  # so that a second seed neither solves nor compiles again
 def benchmark(config: Config, validation: bool = False) -> Task:
     """One of the paper's problems, with its data. To tune, score on the `validation` functions."""
-    problem, random_inputs, solve, grid = BENCHMARKS[config.pde]
-
-    def make(stream: int, count: int, solved: bool) -> Data:
-        a = random_inputs(np.random.default_rng(stream), count)
-        labels = (unit_grid(*grid), solve(a).reshape(count, -1, 1)) if solved else ()
-        return Data(a.reshape(count, -1, 1), *labels)
-
-    train_data = make(0, config.train_functions, solved=config.loss == "data")
-    return Task(problem(config), train_data, make(2 if validation else 1, 200, solved=True))
+    training = solvers.data_set(config.pde, 0, config.train_functions, config.loss == "data")
+    test = solvers.data_set(config.pde, 2 if validation else 1, 200)
+    return Task(BENCHMARKS[config.pde](config), Data(*training), Data(*test))
 
 
-def _checked(name: str, array: ArrayLike, *shape: int | str) -> np.ndarray:
+def _as_array(name: str, array: Any, *shape: int | str) -> np.ndarray:
     """`array`, finite and of this shape. A letter is any size; a last axis of 1 may be absent."""
-    given = x = np.asarray(array)
-    if x.ndim == len(shape) - 1 and shape[-1] == 1:
-        x = x[..., None]
+    given = np.asarray(array)
+    x = given[..., None] if given.ndim == len(shape) - 1 and shape[-1] == 1 else given
     fits = all(n == want or isinstance(want, str) for n, want in zip(x.shape, shape, strict=False))
     if x.ndim != len(shape) or x.size == 0 or not fits:
-        raise ValueError(
-            f"{name} must have shape ({', '.join(map(str, shape))}), not {given.shape}"
-        )
+        raise ValueError(f"{name} must have shape {shape}, not {given.shape}".replace("'", ""))
     if x.dtype.kind not in "biuf" or not np.isfinite(x).all():
         raise ValueError(f"{name} must be real, finite numbers, with no NaN")
     return x
 
 
-def _checked_data(problem: Problem, data: Data) -> Data:
-    inputs = _checked("inputs", data.inputs, "N", len(problem.sensors), problem.input_channels)
+def checked(problem: Problem, data: Data) -> Data:
+    """`data` as arrays with all of their axes, or an error that says what does not fit."""
+    inputs = _as_array("inputs", data.inputs, "N", len(problem.sensors), problem.input_channels)
     if data.points is None:
         return Data(inputs)
     each = (len(inputs),) if np.ndim(data.points) == 3 else ()
-    points = _checked("points", data.points, *each, "P", problem.box.shape[1])
-    for kind, side in problem.query_encoding:
-        if kind == "index":
-            at = (points - problem.box[0]) / np.ptp(problem.box, axis=0) * (side - 1)
-            if np.abs(at - np.clip(np.round(at), 0, side - 1)).max() > 1e-3:
-                raise ValueError(
-                    f"this model is defined on the nodes of its {side} x {side} grid only; for "
-                    "other points, train with --encoding tuned"
-                )
+    points = _as_array("points", data.points, *each, "P", problem.box.shape[1])
+    if side := dict(problem.query_encoding).get("index"):
+        node = (points - problem.box[0]) / np.ptp(problem.box, axis=0) * (side - 1)
+        if np.abs(node - np.clip(np.round(node), 0, side - 1)).max() > 1e-3:
+            raise ValueError("this model is defined on its grid only: train with --encoding tuned")
     if data.values is None:
         return Data(inputs, points)
     shape = len(inputs), points.shape[-2], problem.output_channels
-    return Data(inputs, points, _checked("values", data.values, *shape))
+    return Data(inputs, points, _as_array("values", data.values, *shape))
 
 
-def _evaluate(operator: Callable, model: Model, inputs: ArrayLike, points: ArrayLike) -> np.ndarray:
-    a, x, _ = _checked_data(model.problem, Data(inputs, np.asarray(points)))
+def predict(model: Model, inputs: Any, points: Any) -> np.ndarray:
+    """(N, m, c_a), (P, d) or (N, P, d) -> (N, P, c_u). Single channels may go without an axis."""
+    a, x, _ = checked(model.problem, Data(inputs, np.asarray(points)))
     x = np.broadcast_to(x.astype(float), (len(a), *x.shape[-2:]))
     with jax.enable_x64(True):  # for the scaling, so that an offset in the data costs no digits
-        rows = [apply(model, a[i].astype(float), x[i], operator) for i in range(len(a))]
-    return np.stack(rows, dtype=np.float64)
-
-
-def predict(model: Model, inputs: ArrayLike, points: ArrayLike) -> np.ndarray:
-    """(N, m, c_a), (P, d) or (N, P, d) -> (N, P, c_u), in physical units.
-
-    With one channel, inputs may be (N, m); a single output channel then comes as (N, P).
-    """
-    u = _evaluate(solution, model, inputs, points)
+        u = np.stack([apply(model, a[i].astype(float), x[i]) for i in range(len(a))], dtype=float)
     return u[..., 0] if np.ndim(inputs) == 2 and u.shape[-1] == 1 else u
-
-
-def _residual(model: Model, a: Array) -> Field:
-    if model.problem.residual is None:
-        raise ValueError("this model's problem has no residual: use load(path, problem)")
-    return partial(model.problem.residual, solution(model, a), a)
-
-
-def pde_residual(model: Model, inputs: ArrayLike, points: ArrayLike) -> np.ndarray:
-    """How far the prediction is from obeying the PDE: (N, P), or (N, P, equations)."""
-    if any(kind == "index" for kind, _ in model.problem.query_encoding):
-        raise ValueError("a model defined on grid nodes only has no derivatives, so no residual")
-    r = _evaluate(_residual, model, inputs, points)
-    return r[..., 0] if r.shape[2:] == (1,) else r
-
-
-def _weights(model: Model, a: Array) -> Field:
-    setup, heads = (model.params, model.config, model.problem), model.config.heads
-    context = encode(*setup, model.a_scale.standardise(a).astype(jnp.float32))
-    one_hot = jnp.tile(jnp.eye(len(a), dtype=jnp.float32), heads)  # these values yield the weights
-
-    def weights(point: Array) -> Array:
-        _, queries = decode(*setup, context, model.x_scale.standardise(point).astype(jnp.float32))
-        pairs = zip(queries, context, strict=True)
-        rows = [attention(q[None], k, one_hot, heads) for q, (k, _) in pairs]
-        return jnp.stack(rows).reshape(len(rows), heads, len(a))
-
-    return weights
-
-
-def attention_weights(model: Model, inputs: ArrayLike, points: ArrayLike) -> np.ndarray:
-    """The cross-attention that each point pays to each sensor: (N, P, depth, h, m)."""
-    if not VARIANTS[model.config.variant].cross_attention:
-        raise ValueError(f"variant {model.config.variant} has no cross-attention; try 2, 4 or 5")
-    return _evaluate(_weights, model, inputs, points)
-
-
-def _scale(shift: ArrayLike, size: ArrayLike) -> Scale:
-    return Scale(*map(tuple, np.array([shift, size], float).tolist()))
 
 
 def _prepare(config: Config, task: Task, key: Array) -> tuple[Model, Data]:
     """An untrained model, and its training data: standardised in float64, then on the device."""
 
-    def fit(x: np.ndarray) -> Scale:  # a function at a time, to spare memory
+    def fit(x: np.ndarray) -> Scale:  # a function at a time, here and below, to spare memory
         mean = x.mean(axis=(0, 1), dtype=np.float64)
         std = np.sqrt(np.mean([((row - mean) ** 2).mean(axis=0) for row in x], axis=0))
-        return _scale(mean, np.where(np.ptp(x, axis=(0, 1)) > 0, std, 1))
+        return Scale(tuple(mean), tuple(np.where(np.ptp(x, axis=(0, 1)) > 0, std, 1)))
 
     def on_device(scale: Scale, x: np.ndarray) -> Array:
         rows = map(scale.standardise, x)
         return jnp.asarray(np.fromiter(rows, np.dtype((np.float32, x.shape[1:])), len(x)))
 
-    problem, data, ones = task.problem, task.train, np.ones(task.problem.output_channels)
-    extent = np.ptp(problem.box, axis=0)
-    scales = [fit(data.inputs), _scale(problem.box[0], np.where(extent > 0, extent, 1))]
+    problem, data, c_u = task.problem, task.train, task.problem.output_channels
+    low, high = problem.box.astype(float)
+    a_scale = fit(data.inputs)
+    x_scale = Scale(tuple(low), tuple(np.where(high > low, high - low, 1)))
     if config.loss == "data":
-        scales.append(fit(data.values))
-        data = Data(*map(on_device, scales, data))
+        u_scale = fit(data.values)
+        data = Data(*map(on_device, (a_scale, x_scale, u_scale), data))
     else:
-        scales.append(_scale(0 * ones, problem.output_scale * ones))
-        data = Data(on_device(scales[0], data.inputs))
-    return Model(init_params(key, config, problem), config, problem, *scales), data
+        u_scale = Scale((0.0,) * c_u, (float(problem.output_scale),) * c_u)
+        data = Data(on_device(a_scale, data.inputs))
+    return Model(
+        init_params(key, config, problem), config, problem, a_scale, x_scale, u_scale
+    ), data
 
 
 def write_atomically(path: Path, write: Callable[[Any], object]) -> None:
@@ -846,8 +729,12 @@ def write_atomically(path: Path, write: Callable[[Any], object]) -> None:
         temporary.unlink(missing_ok=True)
 
 
+def write_text(path: Path, text: str) -> None:
+    write_atomically(path, lambda file: file.write(text.encode()))
+
+
 def _describe(problem: Problem) -> dict[str, Any]:
-    """The part of a problem that is data, as JSON holds it."""
+    """The part of a problem that is not code, as JSON holds it."""
     code = "residual", "conditions", "constrain"
     facts = {name: value for name, value in vars(problem).items() if name not in code}
     return json.loads(json.dumps(facts, default=lambda x: x.tolist()))
@@ -859,20 +746,15 @@ def _named(tree: Any, prefix: str) -> dict[str, Any]:
 
 
 def _save(path: Path, state: State, record: dict[str, Any]) -> None:
-    model = state.model
-    meta = record | {
-        "format": FORMAT,
-        "config": asdict(model.config),
-        "problem": _describe(model.problem),
-        "constrained": model.problem.constrain is not None,
-        "scales": [model.a_scale, model.x_scale, model.u_scale],
-    }
-    text = json.dumps(meta)
-    write_atomically(path, lambda file: np.savez(file, meta=text, **_named(state, "state")))
+    model, problem = state.model, state.model.problem
+    meta = record | dict(format=FORMAT, config=asdict(model.config), problem=_describe(problem))
+    meta["constrained"] = problem.constrain is not None
+    meta["scales"] = [model.a_scale, model.x_scale, model.u_scale]
+    write_atomically(path, partial(np.savez, meta=json.dumps(meta), **_named(state, "state")))
 
 
 def _read(path: Path, template: Any = None, prefix: str = "state") -> tuple[dict[str, Any], Any]:
-    """A checkpoint's description, and its arrays in the shape of the pytree `template`."""
+    """A checkpoint's description, and its arrays, nested as those of `template` are."""
     with path.open("rb") as file:
         try:
             archive = np.load(file, allow_pickle=False)
@@ -890,18 +772,17 @@ def load(path: str | Path, problem: Problem | None = None) -> Model:
     """The model in a checkpoint. A problem of your own brings back its residual and `constrain`."""
     meta, _ = _read(Path(path))
     config, facts = Config(**meta["config"]), meta["problem"]
-    if problem is not None:
-        if _describe(problem) != facts or (problem.constrain is not None) != meta["constrained"]:
-            raise ValueError(f"{path} was trained on another problem than the one given")
-    elif meta["constrained"]:
+    if problem is None and meta["constrained"]:
         raise ValueError(f"{path} was trained with `constrain`: use load(path, problem)")
-    else:
+    if problem is None:
         problem = Problem(**facts | {name: np.array(facts[name]) for name in ("sensors", "box")})
         if config.pde in BENCHMARKS:
-            problem = replace(problem, residual=BENCHMARKS[config.pde][0](config).residual)
+            problem = replace(problem, residual=BENCHMARKS[config.pde](config).residual)
+    elif _describe(problem) != facts or (problem.constrain is not None) != meta["constrained"]:
+        raise ValueError(f"{path} was trained on another problem than the one given")
     shapes = jax.eval_shape(lambda: init_params(jax.random.key(0), config, problem))
     _, params = _read(Path(path), shapes, "state/model/params")
-    return Model(params, config, problem, *(_scale(*s) for s in meta["scales"]))
+    return Model(params, config, problem, *(Scale(*map(tuple, s)) for s in meta["scales"]))
 
 
 def _adopt(config: Config, task: Task) -> tuple[Config, Task]:
@@ -911,8 +792,8 @@ def _adopt(config: Config, task: Task) -> tuple[Config, Task]:
         raise ValueError("the physics loss needs a problem with a residual: use --loss data")
     if config.width < problem.output_channels:
         raise ValueError(f"--width must be at least the {problem.output_channels} output channels")
-    train_data = task.train if config.loss == "data" else Data(task.train.inputs)
-    task = Task(problem, _checked_data(problem, train_data), _checked_data(problem, task.test))
+    training = task.train if config.loss == "data" else Data(task.train.inputs)
+    task = Task(problem, checked(problem, training), checked(problem, task.test))
     if task.test.values is None or (config.loss == "data" and task.train.values is None):
         raise ValueError("the held-out data, and the data loss, need points and values")
     digest = hashlib.sha256(json.dumps([_describe(problem), list(problem.conditions)]).encode())
@@ -928,36 +809,48 @@ def _refuse_another_run(path: Path, found: dict[str, Any], wanted: dict[str, Any
         raise ValueError(f"{path} holds another run ({'; '.join(differences)}): change --out")
 
 
+def _score(model: Model, test: Data) -> dict[str, Any]:
+    errors = relative_errors(predict(model, test.inputs, test.points), test.values).mean(axis=1)
+    a, points = test.inputs[:1], test.points[0] if test.points.ndim == 3 else test.points
+    seconds = timeit.repeat(lambda: predict(model, a, points), number=1, repeat=11)
+    return {
+        "parameters": sum(x.size for x in jax.tree.leaves(model)),
+        "error_mean": float(errors.mean()),
+        "error_std": float(errors.std()),
+        "inference_ms": 1e3 * float(np.median(seconds)),
+        "errors": errors.tolist(),
+        "example": Data(a, points, test.values[:1]),  # for `draw`
+    }
+
+
 def run(
     config: Config,
     seed: int = 0,
     task: Task | None = None,
     checkpoint: str | Path | None = None,
     checkpoint_every: int = 1000,
-    log: Callable[[str], object] = lambda line: print(line, flush=True),
 ) -> tuple[Model, dict[str, Any]]:
     """Train and score one model. Given a `checkpoint` path, resume from it and save to it."""
     config, task = (config, benchmark(config)) if task is None else _adopt(config, task)
     init_key, key = jax.random.split(jax.random.key(seed))
     model, data = _prepare(config, task, init_key)
     state, record = init_state(model, data, key), {"seed": seed, "train_seconds": 0.0}
-    if checkpoint and Path(checkpoint).exists():
-        meta, _ = _read(Path(checkpoint))
-        found = meta["config"] | {"seed": meta["seed"]}
-        _refuse_another_run(Path(checkpoint), found, asdict(config) | {"seed": seed})
-        state, record = _read(Path(checkpoint), state)[1], {name: meta[name] for name in record}
-        log(f"seed {seed}: resuming from step {state.step} of {config.steps}")
+    if checkpoint and (path := Path(checkpoint)).exists():
+        meta, _ = _read(path)
+        _refuse_another_run(path, meta | meta["config"], asdict(config) | {"seed": seed})
+        state, record = _read(path, state)[1], {name: meta[name] for name in record}
+        print(f"seed {seed}: resuming from step {state.step} of {config.steps}", flush=True)
 
-    clock = time.perf_counter()
+    clock = perf_counter()
     compiled = train.lower(state, data, key, 0).compile()
-    record["compile_seconds"] = time.perf_counter() - clock
+    record["compile_seconds"] = perf_counter() - clock
     step = shown = int(state.step)
     while step < config.steps:
-        stop = min(step + 100, config.steps, (step // checkpoint_every + 1) * checkpoint_every)
-        clock = time.perf_counter()
-        state = jax.block_until_ready(compiled(state, data, key, stop))
-        record["train_seconds"] += time.perf_counter() - clock
-        step, history = stop, jax.device_get(state.history)
+        step = min(step + 100, config.steps, (step // checkpoint_every + 1) * checkpoint_every)
+        clock = perf_counter()
+        state = jax.block_until_ready(compiled(state, data, key, step))
+        record["train_seconds"] += perf_counter() - clock
+        history = jax.device_get(state.history)
         finite = np.isfinite(sum(history.values()))
         if not finite.all() or not all(np.isfinite(x).all() for x in jax.tree.leaves(state.model)):
             at = step if finite.all() else finite.argmin() + 1
@@ -965,61 +858,41 @@ def run(
         if checkpoint and (step % checkpoint_every == 0 or step == config.steps):
             _save(Path(checkpoint), state, record)
         if not shown or 20 * step // config.steps > 20 * shown // config.steps:
-            terms = "  ".join(f"{k} {v[shown:step].mean():.2e}" for k, v in history.items())
+            terms = "  ".join(f"{k} loss {v[shown:step].mean():.2e}" for k, v in history.items())
             left = round(record["train_seconds"] / step * (config.steps - step))
-            log(f"step {step:>6}/{config.steps}  {terms}  {left // 60}:{left % 60:02} left")
+            print(f"step {step:>6}/{config.steps}  {terms}  {left} s left", flush=True)
             shown = step
-
-    result = record | _score(state.model, task.test)
-    return state.model, result | {"history": jax.device_get(state.history)}
-
-
-def _first(data: Data) -> tuple[np.ndarray, np.ndarray]:
-    return data.inputs[:1], data.points[0] if data.points.ndim == 3 else data.points
+    record |= _score(state.model, task.test)
+    return state.model, record | {"history": jax.device_get(state.history)}
 
 
-def _score(model: Model, test: Data) -> dict[str, Any]:
-    errors = relative_errors(predict(model, test.inputs, test.points), test.values).mean(axis=1)
-    seconds = timeit.repeat(lambda: predict(model, *_first(test)), number=1, repeat=11)
-    return {
-        "parameters": sum(x.size for x in jax.tree.leaves(model)),
-        "error_mean": float(errors.mean()),
-        "error_std": float(errors.std()),
-        "inference_ms": 1e3 * float(np.median(seconds)),
-        "errors": errors.tolist(),
-    }
+def _cell(config: Config) -> str:
+    return f"{config.pde}-v{config.variant}-{config.loss}-depth{config.depth}-{config.preset}"
 
 
-def draw(model: Model, result: dict[str, Any], test: Data | None = None) -> Any:
+def draw(model: Model, result: dict[str, Any]) -> Any:
     """A matplotlib figure of the first held-out function (its first channel), and of the loss."""
     from matplotlib.figure import Figure
 
-    problem, figure = model.problem, Figure(figsize=(12, 7), layout="constrained")
-    if test is None and model.config.pde not in BENCHMARKS:
-        raise ValueError("this model has data of its own: use draw(model, result, task.test)")
-    test = benchmark(model.config).test if test is None else _checked_data(problem, test)
-    (a, points), reference = _first(test), test.values[0, :, 0]
-    predicted = predict(model, a, points)[0, :, 0]
-
     def panel(place: int, title: str, x: np.ndarray, values: np.ndarray, **colours: Any) -> None:
-        d, sides = min(x.shape[1], 3), [np.unique(column) for column in x.T]
+        d, sides, order = min(x.shape[1], 3), [np.unique(c) for c in x.T], np.lexsort(x.T)
         axes: Any = figure.add_subplot(2, 3, place, projection="3d" if d == 3 else None)
-        names = ["sensor position"] if place == 1 and d == 1 else problem.coordinates[:d]
+        names = ["sensor position"] if place == 1 and d == 1 else model.problem.coordinates[:d]
         axes.set(title=title, **dict(zip(("xlabel", "ylabel", "zlabel"), names, strict=False)))
-        order = np.lexsort(x.T)
         if d == 1:
             axes.plot(x[order], values[order])
-        elif x.shape[1] == 2 and len(sides[0]) * len(sides[1]) == len(x):
+        elif d == 2 and len(sides[0]) * len(sides[1]) == len(x):
             grid = values[order].reshape(len(sides[1]), -1)
             figure.colorbar(axes.pcolormesh(*sides, grid, **colours))
         else:
             figure.colorbar(axes.scatter(*x.T[:3], c=values, marker=".", **colours), pad=0.1)
 
-    shared = {"vmin": reference.min(), "vmax": reference.max()}
+    figure, (a, points, values) = Figure(figsize=(10, 5.8), layout="constrained"), result["example"]
+    reference, predicted = values[0, :, 0], predict(model, a, points)[0, :, 0]
     error, limit = predicted - reference, np.abs(predicted - reference).max()
-    panel(1, "input function", problem.sensors, a[0, :, 0])
-    panel(2, "reference u", points, reference, **shared)
-    panel(3, "predicted u", points, predicted, **shared)
+    panel(1, "input function", model.problem.sensors, a[0, :, 0])
+    panel(2, "reference u", points, reference)
+    panel(3, "predicted u", points, predicted, vmin=reference.min(), vmax=reference.max())
     panel(6, "predicted - reference", points, error, cmap="RdBu_r", vmin=-limit, vmax=limit)
     axes = figure.add_subplot(2, 3, (4, 5), title="training loss", xlabel="step", yscale="log")
     for name, losses in result["history"].items():
@@ -1030,17 +903,12 @@ def draw(model: Model, result: dict[str, Any], test: Data | None = None) -> Any:
     return figure
 
 
-def _cell(config: Config) -> str:
-    return f"{config.pde}-v{config.variant}-{config.loss}-depth{config.depth}-{config.preset}"
-
-
 def _finished_runs(path: Path, config: Config) -> dict[int, dict[str, Any]]:
-    if not path.exists():
-        return {}
     try:
         result = json.loads(path.read_bytes())
-        found = result["config"] | {"format": result["format"]}
-        runs = {entry["seed"]: entry for entry in result["runs"]}
+        found, runs = result | result["config"], {entry["seed"]: entry for entry in result["runs"]}
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is not a result of this program: change --out") from error
     _refuse_another_run(path, found, asdict(config) | {"format": FORMAT})
@@ -1057,13 +925,10 @@ def run_seeds(
     """What the command line does: `run` each unfinished seed, and keep its files in `out`."""
     if not seeds or not all(0 <= seed < 2**31 for seed in seeds) or checkpoint_every < 1:
         raise ValueError("--seeds must be from 0 to 2^31 - 1, and --checkpoint-every at least 1")
-    if task is not None:
-        config, task = _adopt(config, task)
-    code = Path(__file__).read_bytes() + Path(solvers.__file__).read_bytes()
-    digest = hashlib.sha256(repr(config).encode() + code).hexdigest()[:8]
-    out = Path(out or f"runs/{_cell(config)}-{digest}")
-    summary = out / "result.json"
-    runs = _finished_runs(summary, config)
+    config, task = (config, None) if task is None else _adopt(config, task)
+    code = repr(config).encode() + Path(__file__).read_bytes() + Path(solvers.__file__).read_bytes()
+    out = Path(out or f"runs/{_cell(config)}-{hashlib.sha256(code).hexdigest()[:8]}")
+    runs = _finished_runs(out / "result.json", config)
     for path in out.glob("seed*.npz"):
         _refuse_another_run(path, _read(path)[0]["config"], asdict(config))
     for path in out.glob("seed*.png"):
@@ -1085,15 +950,15 @@ def run_seeds(
         else:
             print(f"seed {seed}: preparing the data and compiling", flush=True)
             model, entry = run(config, seed, task, checkpoint, checkpoint_every)
-            write_atomically(picture, draw(model, entry, task.test if task else None).savefig)
-            del entry["history"]
-            runs = _finished_runs(summary, config) | {seed: entry | {"device": device}}
+            write_atomically(picture, draw(model, entry).savefig)
+            del entry["history"], entry["example"]
+            runs = _finished_runs(out / "result.json", config) | {seed: entry | {"device": device}}
         result = {"format": FORMAT, "config": asdict(config), "device": runs[seed]["device"]}
         result["parameters"] = runs[seed]["parameters"]
         for name in "error_mean", "error_std", "train_seconds", "compile_seconds", "inference_ms":
             result[name] = float(np.mean([entry[name] for entry in runs.values()]))
         result["runs"] = [runs[k] for k in sorted(runs)]
-        write_atomically(summary, methodcaller("write", json.dumps(result, indent=1).encode()))
+        write_text(out / "result.json", json.dumps(result, indent=1))
     print(
         f"\n{_cell(config)}, mean over seeds {sorted(runs)}\n"
         f"  parameters (Table 2)             {result['parameters']:,}\n"
@@ -1114,10 +979,10 @@ def make_parser(description: str, without: Sequence[str] = ()) -> argparse.Argum
     """A flag for each setting and each option of `run_seeds`. Settings not given stay absent."""
     parser = _Parser(description=description, argument_default=argparse.SUPPRESS)
     parser.epilog = "Defaults: dr, variant 2, data, depth 1; the rest from the cpu preset."
+    add = parser.add_argument
     for f in fields(Config):
         if f.name not in without:
-            parser.add_argument(_flag(f.name), type=f.type, **f.metadata)
-    add = parser.add_argument
+            add("--" + f.name.replace("_", "-"), type=f.type, **f.metadata)
     add("--seeds", type=int, nargs="+", default=[0], help="one run for each (default: 0)")
     add("--out", type=Path, default=None, help="folder for the results (default: under runs/)")
     add("--checkpoint-every", type=int, default=1000, help="steps between saves (default: 1000)")

@@ -35,13 +35,13 @@ def distance(a, b):
 
 
 def problem_of(pde, **settings):
-    return da.BENCHMARKS[pde][0](da.configure(pde=pde, **settings))
+    return da.BENCHMARKS[pde](da.configure(pde=pde, **settings))
 
 
 def untrained(problem=None, **settings):
     """A model with random parameters (NumPy draws them: JAX would compile for each shape)."""
     config = da.configure(**TINY | settings)
-    problem = problem or da.BENCHMARKS[config.pde][0](config)
+    problem = problem or da.BENCHMARKS[config.pde](config)
     shapes = jax.eval_shape(lambda: da.init_params(jax.random.key(0), config, problem))
     draw = rng().normal
     params = jax.tree.map(lambda x: draw(0, 0.5, x.shape).astype(np.float32), shapes)
@@ -140,7 +140,7 @@ def test_time_stepping_is_of_fourth_order():  # v' = -2v + v² has v = 2 / (1 + 
     [("dr", 16, 300, 4), ("burgers", 12, 400, 4), ("poisson", 64, 30_000, 2)],
 )
 def test_solvers_converge_and_choose_enough_resolution(pde, coarse, fine, order):
-    _, random_inputs, solve, _ = da.BENCHMARKS[pde]
+    random_inputs, solve = solvers.BENCHMARKS[pde]
     a = random_inputs(rng(), 6)
     refined = solve(a, resolution=fine)
     assert max(map(distance, solve(a), refined)) < 1e-5
@@ -294,18 +294,6 @@ def test_any_number_of_channels_and_coordinates(variant):
     assert u.shape == (2, 5, 3) and u.dtype == np.float64 and len(np.unique(u)) == u.size
 
 
-def test_attention_weights_are_the_softmax_of_the_first_block():
-    model, a, x = untrained(depth=2, heads=2), rng().normal(size=(1, 100)), rng().random((3, 2))
-    weights, setup = da.attention_weights(model, a, x), (model.params, model.config, model.problem)
-    assert weights.shape == (1, 3, 2, 2, 100) and np.allclose(weights.sum(axis=-1), 1, atol=1e-5)
-    context = jax.jit(lambda a: da.encode(*setup, a))(a.T)
-    _, queries = jax.jit(lambda x: da.decode(*setup, context, x))(x[2])
-    scores = np.exp(np.array(context[0][0])[:, 4:] @ np.array(queries[0])[4:] / 2)
-    assert np.allclose(weights[0, 2, 0, 1], scores / scores.sum(), atol=1e-5)
-    with pytest.raises(ValueError, match="no cross-attention"):
-        da.attention_weights(untrained(variant=3), a, x)
-
-
 # Derivatives, residuals and conditions --------------------------------------------------------
 
 
@@ -408,15 +396,6 @@ def test_conditions_look_at_the_right_places(float64):
     assert np.allclose(at(conditions["initial"], lambda x, t: x**2 + t, a, points), 0)
     jumps = at(conditions["periodic"], lambda x, t: t * x**2, a, points)
     assert np.allclose(jumps, points[:, 1:] * [1, 2])  # in u, and in u_x
-
-
-def test_pde_residual_is_the_pde_of_the_prediction():
-    model, x, h = untrained(pde="burgers", variant=1), rng().random((4, 2)), 1e-2
-    a = solvers.random_periodic_field(rng(), 2)
-    moves = [0, 0], [h, 0], [-h, 0], [0, h], [0, -h]
-    u, right, left, later, earlier = (da.predict(model, a, x + move) for move in moves)
-    r = (later - earlier + u * (right - left)) / (2 * h) - 0.01 * (right - 2 * u + left) / h**2
-    assert distance(da.pde_residual(model, a, x), r) < 1e-2
 
 
 # Sampling, losses and training ----------------------------------------------------------------

@@ -111,7 +111,7 @@ def train_variant(config: da.Config, task: da.Task, out: Path, flags: argparse.N
             scores[seed] = channel_errors(predicted, task.test.values)
     runs = [dict(seed=k, error=e[0].tolist(), centred=e[1].tolist()) for k, e in scores.items()]
     text = json.dumps({"format": FORMAT, "runs": runs}, indent=1)
-    da.write_atomically(out / "scores.json", lambda file: file.write(text.encode()))
+    da.write_text(out / "scores.json", text)
     return "\n".join(
         f"{config.variant:>7} {channel:>8} {len(scores):>6} {error:>9.2e} {centred:>9.2e} "
         f"{result['parameters']:>11,} {result['train_seconds']:>8.0f} "

@@ -5,12 +5,14 @@ import re
 import shlex
 from pathlib import Path
 
+import look_inside
 import numpy as np
 import own_data
 import own_pde
 import pytest
 
 import deeponet_attention as da
+import solvers
 
 ROOT = Path(__file__).parents[1]
 SMALL = ["--width", "16", "--layers", "2", "--points", "16", "--steps", "3000"]
@@ -81,7 +83,7 @@ def test_own_pde_learns_with_its_boundary_built_in(tmp_path):
         da.load(path)
     with pytest.raises(ValueError, match="another problem"):
         da.load(path, own_pde.PENALISED)
-    residual = da.pde_residual(da.load(path, own_pde.BUILT_IN), a, task.test.points)
+    residual = look_inside.pde_residual(da.load(path, own_pde.BUILT_IN), a, task.test.points)
     assert np.sqrt(np.mean(residual**2)) < 0.1
 
 
@@ -90,6 +92,12 @@ def test_every_snippet_in_the_usage_page_runs(tmp_path, monkeypatch, capsys):
     configure = da.configure
     small = dict(steps=3, width=8, layers=1, train_functions=4, optimizer="adam")
     monkeypatch.setattr(da, "configure", lambda **settings: configure(**settings | small))
+    data_set = solvers.data_set
+    monkeypatch.setattr(
+        solvers,
+        "data_set",
+        lambda pde, stream, count, solved=True: data_set(pde, stream, min(count, 4), solved),
+    )
     monkeypatch.chdir(tmp_path)
     programs = {"deeponet_attention.py": da.main, "examples/own_data.py": own_data.main}
     programs["examples/own_pde.py"] = lambda _: own_pde.main()
