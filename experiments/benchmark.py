@@ -12,26 +12,22 @@ It needs Linux or macOS.
 import argparse
 import json
 import os
-import platform
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))  # to run in a clone, uninstalled
 
 import benchmark_report
 from benchmark_report import select
+from records import Record, machine, read, write
 
 import deeponet_attention as da
 
-FORMAT = 1
 MEASURE = sys.executable, str(HERE / "measure.py")
-Record = dict[str, Any]
 Job = tuple[str, Record]  # a function of measure.py, or "deepxde"; and its arguments
 PARTS = "presets", "steps", "scaling", "long", "departures", "search", "peer", "report"
 UNTIMED = "long", "departures"  # only their errors are reported, so they may share the machine
@@ -70,7 +66,7 @@ def jobs(part: str, done: list[Record]) -> Iterator[Job]:
     if part == "search":  # DeepXDE's, on the validation functions
         for loss, activation in ("data", "relu"), ("physics", "tanh"), ("physics", "gelu"):
             tried = dict(loss=loss, activation=activation, seconds=45)
-            for rate in 1e-3, 2e-3, 4e-3, 8e-3:
+            for rate in 5e-4, 1e-3, 2e-3, 4e-3, 8e-3:
                 yield "deepxde", tried | dict(learning_rate=rate, decay=True)
             if activation in PUBLISHED_RATES:
                 yield (
@@ -83,17 +79,16 @@ def jobs(part: str, done: list[Record]) -> Iterator[Job]:
 
 
 def peer_jobs(loss: str, done: list[Record]) -> Iterator[Job]:
-    """Our `dr` runs; then the winner of DeepXDE's search, for as long as variant 2 took."""
+    """Our `dr` runs; then DeepXDE, tuned and as published, for as long as variant 2 took."""
     searched = select(done, "search", loss=loss)
     if not searched:
         raise ValueError("the part `peer` needs the results of `search`: run that first")
     yield from (("training", dict(pde="dr", loss=loss, variant=v)) for v in (1, 2))
     ours = select(done, "peer", loss=loss, variant=2)[0]
-    best = min(searched, key=lambda record: record["error"])["settings"]
-    best = best | dict(seconds=round(ours["train_seconds"] + ours["compile_seconds"]))
-    yield "deepxde", best
-    if loss == "physics":  # a short search cannot tell whether a long run wants more points
-        yield "deepxde", best | dict(collocation=1000)
+    seconds = round(ours["train_seconds"] + ours["compile_seconds"])
+    for decay in True, False:
+        best = min(select(searched, "search", decay=decay), key=lambda record: record["error"])
+        yield "deepxde", best["settings"] | dict(seconds=seconds)
 
 
 def in_new_process(command: list[str]) -> Record:
@@ -108,49 +103,15 @@ def in_new_process(command: list[str]) -> Record:
     return json.loads(printed.splitlines()[-1]) | {"peak_gb": peak / 1e9}
 
 
-def machine() -> Record:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
-    return {
-        "processor": names[0] if names else platform.processor(),
-        "cores": os.cpu_count(),
-        "system": platform.system(),
-        "python": platform.python_version(),
-        **{name: version(name) for name in ("jax", "optax", "numpy")},
-    }
-
-
-def read(path: Path) -> Record:
-    if not path.exists():
-        return {"format": FORMAT, "records": []}
-    try:
-        results = json.loads(path.read_bytes())
-        if results["format"] == FORMAT and isinstance(results["records"], list):
-            return results
-    except (ValueError, KeyError, TypeError):
-        pass
-    raise ValueError(f"{path} is not a benchmark's results of format {FORMAT}: change --results")
-
-
-def write(path: Path, results: Record) -> None:
-    """One line for each measurement."""
-    rows = ",\n".join(map(json.dumps, results["records"]))
-    text = f'{{"format": {FORMAT}, "records": [\n{rows}\n]}}\n'
-    da.write_atomically(path, lambda file: file.write(text.encode()))
-
-
 def run_part(part: str, path: Path, peer_python: str | None) -> None:
     results = read(path)
-    if part not in UNTIMED and any(
-        r["machine"] != machine() for r in select(results["records"], part)
-    ):
+    if part not in UNTIMED and any(r["machine"] != machine() for r in select(results, part)):
         raise ValueError(f"{path} has `{part}` from another machine or versions: change --results")
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder) / "dr.npz"
-        for kind, settings in jobs(part, results["records"]):
+        for kind, settings in jobs(part, results):
             job = {"part": part, "kind": kind, "settings": settings}
-            if any(job.items() <= record.items() for record in results["records"]):
+            if any(job.items() <= record.items() for record in results):
                 continue
             command = [*MEASURE, kind]
             if kind == "deepxde":
@@ -163,7 +124,7 @@ def run_part(part: str, path: Path, peer_python: str | None) -> None:
                 command = [peer_python, str(HERE / "deepxde_peer.py"), str(data)]
             print(part, kind, settings, flush=True)
             measured = in_new_process([*command, json.dumps(settings)])
-            results["records"].append(job | measured | {"machine": machine()})
+            results.append(job | measured | {"machine": machine()})
             write(path, results)
 
 

@@ -1,29 +1,16 @@
-"""The tables and the figure of docs/results.md, made from benchmark.json.
+"""The benchmark's tables and figure in docs/results.md, made from benchmark.json."""
 
-A table replaces whatever stands between its two marks, `<!-- name -->` and `<!-- end -->`.
-"""
-
-import re
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-Record = dict[str, Any]
+from records import Record
+from tables import fill, short, table
+
+import deeponet_attention as da
 
 
 def select(records: list[Record], part: str, **settings: Any) -> list[Record]:
     return [r for r in records if r["part"] == part and settings.items() <= r["settings"].items()]
-
-
-def short(x: float) -> str:
-    return f"{x:.2e}".replace("e-0", "e-")
-
-
-def table(head: str, rows: Iterable[Sequence[object]]) -> str:
-    names = head.split(" | ")
-    return "".join(
-        f"| {' | '.join(map(str, row))} |\n" for row in [names, ["---"] * len(names), *rows]
-    )
 
 
 COSTS = "Error | Training s | Step ms | Compile s | Inference ms | Peak GB"
@@ -38,19 +25,12 @@ def flags(settings: Record) -> str:
     return "`" + " ".join(f"--{k.replace('_', '-')} {v}" for k, v in settings.items()) + "`"
 
 
-def peer_settings(r: Record) -> str:
-    settings = r["settings"]
-    text = f"rate {settings['learning_rate']:g}, {'cosine' if settings['decay'] else 'constant'}"
-    return text + (f", {settings['collocation']} points" if "collocation" in settings else "")
-
-
-def search_order(r: Record) -> list[Any]:
-    return [r["settings"].get(name, 0) for name in ("loss", "collocation", "learning_rate")]
-
-
-def ours(records: list[Record], loss: str, variant: int = 2) -> Record:
-    """The `dr` run at depth 1."""
-    return select(records, "presets", pde="dr", loss=loss, variant=variant)[0]
+def label(r: Record) -> str:
+    s = r["settings"]
+    if r["kind"] == "training":
+        return f"Variant {s['variant']}"
+    schedule = "cosine from" if s["decay"] else "constant"
+    return f"DeepXDE, {s['activation']}, {schedule} {s['learning_rate']:g}"
 
 
 def tables(records: list[Record]) -> dict[str, str]:
@@ -61,8 +41,15 @@ def tables(records: list[Record]) -> dict[str, str]:
 
     def peer_row(r: Record) -> list[object]:
         loss = r["settings"]["loss"]
-        lead = r["error"] / ours(records, loss)["error"]
-        return [loss, peer_settings(r), *costs(r), f"{lead:.1f}"]
+        ours = select(records, "peer", loss=loss, variant=2)
+        return [loss, label(r), *costs(r), f"{r['error'] / ours[0]['error']:.1f}" if ours else ""]
+
+    def search_row(loss: str, activation: str) -> list[object]:
+        runs = select(records, "search", loss=loss, activation=activation, decay=True)
+        return [loss, activation, *(short(r["error"]) for r in sorted(runs, key=rate))]
+
+    def rate(r: Record) -> float:
+        return r["settings"]["learning_rate"]
 
     def step_row(r: Record) -> list[object]:
         times = (f"{r[name]:.1f}" for name in ("data_ms", "physics_ms", "ratio"))
@@ -72,21 +59,21 @@ def tables(records: list[Record]) -> dict[str, str]:
         runs = select(records, "scaling", variant=variant)
         return [variant, *(f"{r['step_ms']:.1f} ms, {r['peak_gb']:.1f} GB" for r in runs)]
 
+    searched = select(records, "search", decay=True)
+    networks = dict.fromkeys((r["settings"]["loss"], r["settings"]["activation"]) for r in searched)
     scaling = select(records, "scaling")
     variants = sorted({r["settings"]["variant"] for r in scaling if r["kind"] == "scaling"})
     return {
         "presets": table(
             f"Problem | Loss | Variant | Depth | Parameters | {COSTS}",
-            sorted(map(preset_row, select(records, "presets")), key=lambda row: row[:4]),
+            sorted(map(preset_row, select(records, "presets")), key=str),
         ),
         "peer": table(
-            f"Loss | DeepXDE's settings | {COSTS} | Error ÷ variant 2's",
-            map(peer_row, select(records, "peer")),
+            f"Loss | Model | {COSTS} | Error ÷ variant 2's", map(peer_row, select(records, "peer"))
         ),
         "search": table(
-            "Loss | DeepXDE's settings | Validation error",
-            ([r["settings"]["loss"], peer_settings(r), short(r["error"])]
-             for r in sorted(select(records, "search"), key=search_order)),
+            "Loss | Activation | " + " | ".join(f"{x:g}" for x in sorted(set(map(rate, searched)))),
+            (search_row(*network) for network in networks),
         ),
         "steps": table(
             "Problem | Functions × points | Data step ms | Physics step ms | Ratio",
@@ -101,20 +88,14 @@ def tables(records: list[Record]) -> dict[str, str]:
             ([f"`{r['settings']['pde']}`", f"{r['seconds']:.1f}", f"{r['peak_gb']:.1f}"]
              for r in scaling if r["kind"] == "million_points"),
         ),
-        "long": table(
-            f"Flags | {COSTS}", ([flags(r["settings"]), *costs(r)] for r in select(records, "long"))
-        ),
-        "departures": table(
-            "Flags | Error",
-            ([flags(r["settings"]), short(r["error"])] for r in select(records, "departures")),
-        ),
+        **{
+            part: table(
+                "Flags | Error",
+                ([flags(r["settings"]), short(r["error"])] for r in select(records, part)),
+            )
+            for part in ("long", "departures")
+        },
     }  # fmt: skip
-
-
-def filled(page: str, records: list[Record]) -> str:
-    made = tables(records)
-    marks = r"(<!-- (\w+) -->\n).*?(<!-- end -->)"
-    return re.sub(marks, lambda m: m[1] + made[m[2]] + m[3], page, flags=re.DOTALL)
 
 
 def draw(records: list[Record]) -> Any:
@@ -124,13 +105,9 @@ def draw(records: list[Record]) -> Any:
     panels = figure.subplots(1, 2, sharey=True)
     for axes, loss in zip(panels, ("data", "physics"), strict=True):
         for r in select(records, "peer", loss=loss):
-            style = "o-" if r["settings"]["decay"] else "o:"
-            label = f"DeepXDE: {peer_settings(r)}"
-            axes.plot(*zip(*r["trace"], strict=True), style, ms=3, color="0.4", label=label)
-        for r in select(records, "presets", pde="dr", loss=loss):
-            if r["config"]["depth"] == 1:
-                label = f"variant {r['config']['variant']}"
-                axes.plot(*zip(*r["trace"], strict=True), "o-", ms=3, label=label)
+            peer = {"color": "0.4", "ls": "-" if r["settings"].get("decay") else ":"}
+            style = peer if r["kind"] == "deepxde" else {}
+            axes.plot(*zip(*r["trace"], strict=True), marker="o", ms=3, label=label(r), **style)
         axes.set(title=f"dr, {loss} loss", xlabel="seconds, with compiling", yscale="log")
         axes.set_xlim(left=0)
         axes.grid(alpha=0.3)
@@ -139,9 +116,9 @@ def draw(records: list[Record]) -> Any:
     return figure
 
 
-def write(results: Record, docs: Path) -> None:
-    if not select(results["records"], "presets"):
+def write(records: list[Record], docs: Path) -> None:
+    if not select(records, "presets"):
         raise ValueError("the file has no results of the part `presets`: run that first")
     page = docs / "results.md"
-    page.write_text(filled(page.read_text("utf-8"), results["records"]), "utf-8")
-    draw(results["records"]).savefig(docs / "figures/benchmark.png")
+    da.write_text(page, fill(page.read_text("utf-8"), tables(records)))
+    draw(records).savefig(docs / "figures/benchmark.png")

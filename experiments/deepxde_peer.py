@@ -22,6 +22,7 @@ import numpy as np
 from scipy.interpolate import CubicSpline
 
 FUNCTIONS, POINTS, TRACE_POINTS = 50, 256, 8
+COLLOCATION = 200, 40, 20  # inside, on the boundary and at t = 0
 
 
 class CrossedTriples(dde.data.TripleCartesianProd):
@@ -55,7 +56,7 @@ def residual(shifts: Any, u: Any, f: Any) -> Any:
     return derivative((0, 1)) - 0.01 * derivative((2, 0)) - 0.01 * u**2 - f
 
 
-def make_model(loss: str, data: Any, activation: str, collocation: int) -> Any:
+def make_model(loss: str, data: Any, activation: str) -> Any:
     inputs, layers = data["inputs"], [128, 128, 128]
     net = dde.nn.DeepONetCartesianProd([100, *layers], [2, *layers], activation, "Glorot normal")
     if loss == "data":
@@ -66,9 +67,7 @@ def make_model(loss: str, data: Any, activation: str, collocation: int) -> Any:
         dde.icbc.DirichletBC(domain, lambda _: 0, lambda _, on_boundary: on_boundary),
         dde.icbc.IC(domain, lambda _: 0, lambda _, on_initial: on_initial),
     ]
-    pde = dde.data.TimePDE(
-        domain, residual, conditions, collocation, collocation // 5, collocation // 10
-    )
+    pde = dde.data.TimePDE(domain, residual, conditions, *COLLOCATION)
     sensors = np.linspace(0, 1, 100)[:, None]
     operator = dde.zcs.PDEOperatorCartesianProd(
         pde, GivenSources(inputs), sensors, len(inputs), [0], batch_size=FUNCTIONS
@@ -77,16 +76,10 @@ def make_model(loss: str, data: Any, activation: str, collocation: int) -> Any:
 
 
 def measure(
-    data: Any,
-    loss: str,
-    activation: str,
-    seconds: float,
-    learning_rate: float,
-    decay: bool,
-    collocation: int = 200,
+    data: Any, loss: str, activation: str, seconds: float, learning_rate: float, decay: bool
 ) -> dict[str, Any]:
     dde.config.set_random_seed(0)
-    model = make_model(loss, data, activation, collocation)
+    model = make_model(loss, data, activation)
     model.compile("adam", lr=learning_rate, verbose=0)
     inputs, points, values = data["test_inputs"], data["points"], data["test_values"]
 

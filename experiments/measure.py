@@ -1,4 +1,4 @@
-"""The measurements of benchmark.py, one to a process:  python measure.py NAME SETTINGS_AS_JSON"""
+"""Measurements of time and memory, one to a process:  python measure.py NAME SETTINGS_AS_JSON"""
 
 import json
 import sys
@@ -47,7 +47,7 @@ def training(**settings: Any) -> dict[str, Any]:
         trace.append([trainer.compile_seconds + spent, score["error_mean"]])
     history = jax.device_get(trainer.state.history)
     FIGURES.mkdir(parents=True, exist_ok=True)
-    figure = da.draw(trainer.state.model, score | {"history": history}, test)
+    figure = da.draw(trainer.state.model, score | {"history": history})
     figure.savefig(FIGURES / ("-".join(f"{k}-{v}" for k, v in settings.items()) + ".png"))
     return {
         "config": asdict(config),
@@ -79,6 +79,21 @@ def step_ratio(pde: str) -> dict[str, Any]:
         "data_ms": float(np.median(ms[:, 0])),
         "physics_ms": float(np.median(ms[:, 1])),
         "ratio": float(np.median(ms[:, 1] / ms[:, 0])),
+    }
+
+
+def cell_times(**settings: Any) -> dict[str, Any]:
+    """For study.py: a few of a cell's steps. A physics step has an equal data step beside it."""
+    config = da.configure(**settings, train_functions=100)
+    configs = [config] if config.loss == "data" else [config, replace(config, loss="data")]
+    trainers = [Trainer(c, da.benchmark(c)) for c in configs]
+    ms = step_times(trainers).round(3)
+    first = da.Data(*(x if x.ndim == 2 else x[:1] for x in da.benchmark(config).test))
+    return {
+        "step_ms": ms[:, 0].tolist(),
+        "data_step_ms": ms[:, -1].tolist(),
+        "inference_ms": da._score(trainers[0].state.model, first)["inference_ms"],
+        "device": jax.devices()[0].device_kind,
     }
 
 

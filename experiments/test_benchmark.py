@@ -9,13 +9,15 @@ import benchmark
 import benchmark_report
 import measure
 import pytest
+from tables import fill
 
 import deeponet_attention as da
 
 TINY = dict(
     pde="poisson", variant=1, width=8, layers=2, train_functions=8, steps=24, optimizer="adam"
 )
-RECORDS = benchmark.read(benchmark.HERE / "benchmark.json")["records"]
+ELSEWHERE = json.dumps({"format": 1, "records": [dict(part="steps", settings={}, machine={})]})
+RECORDS = benchmark.read(benchmark.HERE / "benchmark.json")
 
 
 def test_a_traced_run_ends_on_the_error_of_a_plain_one(tmp_path, monkeypatch):
@@ -51,14 +53,14 @@ def test_a_part_resumes_after_a_failure(tmp_path, monkeypatch, capsys):
     command = ["steps", "--results", str(tmp_path / "results.json")]
     assert [benchmark.main(command), benchmark.main(command)] == [2, 0]
     assert asked == ["dr", "burgers", "burgers", "poisson"]
-    assert len(benchmark.read(tmp_path / "results.json")["records"]) == 3
+    assert len(benchmark.read(tmp_path / "results.json")) == 3
 
 
 @pytest.mark.parametrize(
     "part, content, cause",
     [
-        ("steps", "notes", "not a benchmark's results"),
-        ("steps", '{"format": 1, "machine": {}, "records": []}', "another machine"),
+        ("steps", "notes", "not a file of results"),
+        ("steps", ELSEWHERE, "another machine"),
         ("search", None, "--peer-python"),
         ("peer", None, "needs the results"),
         ("report", None, "has no results"),
@@ -75,7 +77,7 @@ def test_what_cannot_be_measured_is_refused(part, content, cause, tmp_path, caps
 
 def test_the_docs_show_the_recorded_results():
     page = (benchmark.HERE.parent / "docs/results.md").read_text("utf-8")
-    assert "<!-- presets -->" in page and benchmark_report.filled(page, RECORDS) == page
+    assert "<!-- presets -->" in page and fill(page, benchmark_report.tables(RECORDS)) == page
 
 
 def test_the_recorded_runs_have_todays_settings():

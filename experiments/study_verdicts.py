@@ -1,0 +1,134 @@
+"""The paper's eight claims, each as ratios that the results can bear out or contradict."""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from records import Record
+from study_records import DEPTHS, PAIRS, cell, find, seconds
+
+import deeponet_attention as da
+
+DRAWS = 2000
+SEED_NOISE = 1.4  # seeds differ by about 20% either way, which fewer than three cannot show
+NEAR = 1.5  # a quoted size counts as reproduced within this factor
+HOLDS, FAILS, OPEN = "holds", "does not hold", "cannot be told"
+CLAIMS = {
+    1: "Variants 2, 4 and 5 each beat variant 1",
+    2: "Variant 2 lowers variant 1's error at least 2.4×, and the best variant at least 3.5×",
+    3: "Variant 5 is best with the data loss, and in physics-informed `poisson`",
+    4: "Variant 4 is best in physics-informed `dr` and `burgers`",
+    5: "Variant 3 is worse than variant 1 on `dr` and `burgers`, and much better on `poisson`",
+    6: "Error falls with each doubling of depth: 2.1× (data) and 1.8× (physics) in all",
+    7: "Physics costs 2.87× data with a dot product, and 7.82× with cross-attention",
+    8: "Variant 5 trains 4.82× (data) and 6.37× (physics) as long as variant 1",
+}
+Estimate = tuple[float, float, float] | None  # a ratio and its 95% interval; None without results
+
+
+class Check(NamedTuple):
+    claim: int
+    label: str
+    estimate: Estimate
+    low: float = 1.0  # the range that the claim asks for
+    high: float = np.inf
+
+    @property
+    def verdict(self) -> str:
+        if self.estimate is None:
+            return OPEN
+        _, low, high = self.estimate
+        if self.low < low and high < self.high:
+            return HOLDS
+        return FAILS if high < self.low or self.high < low else OPEN
+
+
+def verdict(checks: list[Check]) -> str:
+    """One exception refutes a claim."""
+    verdicts = {check.verdict for check in checks}
+    return FAILS if FAILS in verdicts else HOLDS if verdicts == {HOLDS} else OPEN
+
+
+def error_ratio(over: list[Record], under: list[Record]) -> Estimate:
+    """The bootstrap draws seeds and held-out functions, the same ones for both sides."""
+    seeds = {run["seed"] for run in over} & {run["seed"] for run in under}
+    if not seeds:
+        return None
+    a, b = (np.array([r["errors"] for r in runs if r["seed"] in seeds]) for runs in (over, under))
+    draw = np.random.default_rng(0).integers
+    i, j = draw(len(a), size=(DRAWS, len(a), 1)), draw(a.shape[1], size=(DRAWS, 1, a.shape[1]))
+    low, high = np.percentile(a[i, j].mean(axis=(1, 2)) / b[i, j].mean(axis=(1, 2)), [2.5, 97.5])
+    margin = SEED_NOISE if len(seeds) < 3 else 1
+    return a.mean() / b.mean(), low / margin, high * margin
+
+
+def time_ratio(over: np.ndarray, under: np.ndarray, combine: Callable) -> Estimate:
+    """Both are (cells, rounds). The bootstrap draws the rounds."""
+    rounds = np.random.default_rng(0).integers(over.shape[1], size=(DRAWS, over.shape[1]))
+
+    def ratio(i: np.ndarray | slice) -> float:
+        return combine(np.median(over[:, i], axis=1), np.median(under[:, i], axis=1))
+
+    low, high = np.percentile([ratio(i) for i in rounds], [2.5, 97.5])
+    return ratio(slice(None)), low, high
+
+
+def near(claim: int, label: str, estimate: Estimate, quoted: float) -> Check:
+    return Check(claim, label, estimate, quoted / NEAR, quoted * NEAR)
+
+
+def variant_checks(pde: str, loss: str, runs: dict[int, list[Record]]) -> Iterator[Check]:
+    """Claims 1 to 5, for one problem and loss."""
+
+    def check(claim: int, over: int, under: int, low: float = 1) -> Check:
+        label = f"`{pde}` {loss}: variant {over} ÷ {under}"
+        return Check(claim, label, error_ratio(runs[over], runs[under]), low)
+
+    yield from (check(1, 1, variant) for variant in (2, 4, 5))
+    yield check(2, 1, 2, 2.4)
+    if all(runs.values()):
+        yield check(2, 1, min(runs, key=lambda v: np.mean([r["errors"] for r in runs[v]])), 3.5)
+    else:
+        yield Check(2, "the best variant", None)
+    claim, best = (3, 5) if loss == "data" or pde == "poisson" else (4, 4)
+    yield from (check(claim, rival, best) for rival in runs if rival != best)
+    yield check(5, 1, 3, 2) if pde == "poisson" else check(5, 3, 1)
+
+
+def depth_checks(records: list[Record]) -> Iterator[Check]:
+    for loss, quoted in ("data", 2.1), ("physics", 1.8):
+        runs = {depth: cell(records, "dr", loss, 2, depth) for depth in DEPTHS}
+        for a, b in pairwise(DEPTHS):
+            yield Check(6, f"{loss}: depth {a} ÷ {b}", error_ratio(runs[a], runs[b]))
+        yield near(6, f"{loss}: depth 1 ÷ 8", error_ratio(runs[1], runs[8]), quoted)
+
+
+def time_checks(records: list[Record]) -> Iterator[Check]:
+    def timed(loss: str, *variants: int) -> list[Record]:  # of all the problems, or else of none
+        found = [cell(records, p, loss, v, part="times") for p in da.BENCHMARKS for v in variants]
+        return [runs[0] for runs in found] if all(found) else []
+
+    for variants, quoted in ((1, 3), 2.87), ((2, 4, 5), 7.82):
+        runs, estimate = timed("physics", *variants), None
+        if runs:
+            physics, data = (np.array([r[k] for r in runs]) for k in ("step_ms", "data_step_ms"))
+            estimate = time_ratio(physics, data, lambda a, b: np.median(a / b))
+        yield near(7, f"variants {variants}: physics step ÷ equal data step", estimate, quoted)
+    for loss, quoted in ("data", 4.82), ("physics", 6.37):
+        slow, quick = (np.array(list(map(seconds, timed(loss, v)))) for v in (5, 1))
+        both = slow.size and quick.size
+        estimate = time_ratio(slow, quick, lambda a, b: a.mean() / b.mean()) if both else None
+        yield near(8, f"{loss}: variant 5's time ÷ 1's", estimate, quoted)
+
+
+def study_checks(records: list[Record]) -> list[Check]:
+    checks = [*depth_checks(records), *time_checks(records)]
+    for pde, loss in PAIRS:
+        checks += variant_checks(pde, loss, {v: cell(records, pde, loss, v) for v in da.VARIANTS})
+    return sorted(checks, key=lambda check: check.claim)
+
+
+def adam_checks(records: list[Record]) -> list[Check]:
+    runs = {v: find(records, part="optimiser", optimizer="adam", variant=v) for v in da.VARIANTS}
+    return list(variant_checks("dr", "data", runs))

@@ -1,0 +1,131 @@
+"""The study runs the right commands, judges made-up results rightly, and agrees with the docs."""
+
+import json
+import shlex
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+import study
+import study_controls
+import study_report
+import study_verdicts
+from records import read
+from study_verdicts import FAILS, HOLDS, OPEN
+
+import deeponet_attention as da
+
+RECORDS = read(study.HERE / "study.json")
+ONE_CELL = ["--pde", "poisson", "--loss", "physics", "--variant", "1"]
+
+
+def test_the_list_is_every_cell_once_as_the_main_file_reads_it(capsys):
+    assert study.main(["--list", "--seeds", "0", "1", "--out", "my runs"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    runs = [da.make_parser("").parse_args(shlex.split(line)[2:]) for line in lines]
+    assert len(runs) == len({run.out for run in runs}) == 2 * (30 + 6)
+    assert len({(r.pde, r.loss, r.variant) for r in runs if r.depth == 1}) == 30
+    assert {(r.pde, r.variant) for r in runs if r.depth > 1} == {("dr", 2)}
+    assert study.main(["--list", *ONE_CELL]) == 0 and capsys.readouterr().out.count("\n") == 1
+    assert study.main([*ONE_CELL, "--depth", "2"]) == 2
+
+
+def test_it_survives_a_failed_run_and_skips_a_finished_one(tmp_path, capsys):
+    command = [*ONE_CELL, "--steps", "2", "--out", str(tmp_path), "--seeds"]
+    assert study.main([*command, "-1", "0"]) == 1  # the main file refuses the first seed
+    assert "seed=-1" in capsys.readouterr().err
+    (record,) = read(tmp_path / "study.json")
+    result = json.loads(next(tmp_path.glob("*/seed0/result.json")).read_text())
+    assert record["config"] == result["config"] and record["error_mean"] == result["error_mean"]
+    assert study.main([*command, "0"]) == 0 and "already finished" in capsys.readouterr().out
+    assert read(tmp_path / "study.json") == [record]
+
+
+def made_up(error, part="cells", seed=0, **settings):
+    errors = error * np.linspace(0.1, 1.9, 200) * np.random.default_rng(seed).uniform(0.99, 1.01)
+    scores = dict(errors=errors.tolist(), error_mean=errors.mean(), error_std=errors.std())
+    return dict(
+        part=part, seed=seed, settings=settings, config=asdict(da.configure(**settings)), **scores
+    )
+
+
+def as_in_the_paper(seeds=(0, 1, 2)):
+    records = []
+    for cell in study.cells(study.parse([])):
+        pde, physics, variant = cell["pde"], cell["loss"] == "physics", cell["variant"]
+        error = {1: 10, 2: 2, 3: 3 if pde == "poisson" else 12, 4: 1.5, 5: 1.2}[variant]
+        if physics and pde != "poisson" and variant == 4:
+            error = 1
+        records += [made_up(error / cell["depth"] ** 0.33, seed=k, **cell) for k in seeds]
+        data_ms = 1 if variant in (1, 3) else 3.6 if not physics else 2.4
+        ms = data_ms * ((2.87 if variant in (1, 3) else 7.82) if physics else 1)
+        times = dict(step_ms=[ms] * 9, data_step_ms=[data_ms] * 9, inference_ms=1)
+        records.append(made_up(0, "times", **cell) | times)
+    return records
+
+
+def verdicts(records):
+    checks = study_verdicts.study_checks(records)
+    return [study_verdicts.verdict([c for c in checks if c.claim == n]) for n in range(1, 9)]
+
+
+def test_verdicts_follow_the_results():
+    records = as_in_the_paper()
+    assert verdicts(records) == [HOLDS] * 8 and verdicts([]) == [OPEN] * 8
+    # One seed cannot tell apart errors that differ by a quarter.
+    assert verdicts(as_in_the_paper([0]))[:6] == [HOLDS, HOLDS, OPEN, OPEN, OPEN, OPEN]
+    for run in study.find(records, part="cells", pde="burgers", loss="data", variant=5):
+        run["errors"] = [20 * error for error in run["errors"]]
+    assert verdicts(records)[:5] == [FAILS, HOLDS, FAILS, HOLDS, HOLDS]
+
+
+def test_the_bootstrap_is_paired():
+    over, under = ([made_up(error, seed=k) for k in range(3)] for error in (1.01, 1))
+    assert study_verdicts.error_ratio(over, under) == pytest.approx([1.01] * 3)
+    for run in under:
+        run["errors"].reverse()
+    _, low, high = study_verdicts.error_ratio(over, under)
+    assert low < 0.95 and high > 1.05
+
+
+def test_the_controls_share_one_rate_and_equal_the_time(tmp_path, monkeypatch):
+    def train(name, folder):  # variant 1 likes a higher rate than the other four
+        config = da.configure(**name["settings"])
+        best = 8e-3 if config.variant == 1 else 4e-3
+        run = made_up(1 + abs(np.log(config.learning_rate / best)))
+        return {key: run[key] for key in ("errors", "error_mean", "error_std")}
+
+    monkeypatch.setattr(study_controls, "train", train)
+    command, path = ["--controls", "--out", str(tmp_path)], tmp_path / "study.json"
+    assert study.main(command) == 2  # no times yet
+    study.write(path, as_in_the_paper())
+    assert study.main(command) == 0
+    records = read(path)
+    assert [r["config"]["learning_rate"] for r in study.find(records, part="optimiser")] == [
+        4e-3
+    ] * 10
+    (longer,) = study.find(records, part="equal time")
+    assert longer["config"]["steps"] == round(3.6 * da.configure().steps)
+    assert not any(
+        "–" in t or "Not yet" in t for t in study_report.control_tables(records).values()
+    )
+
+
+def test_a_control_drops_the_encodings_that_it_names_and_searches_apart():
+    config = da.configure(loss="physics", train_functions=2)
+
+    def task(part, encoded):
+        return study_controls.make_task(config, dict(part=part, encoded=encoded))
+
+    for encoded, kept in dict(none=[0, 0], tokens=[2, 0], query=[0, 2], both=[2, 2]).items():
+        problem = task("encoding", encoded).problem
+        assert [len(problem.token_encoding), len(problem.query_encoding)] == kept
+    assert not np.allclose(
+        task("search", "both").test.inputs, task("optimiser", "both").test.inputs
+    )
+
+
+def test_the_docs_show_the_recorded_results_of_todays_presets():
+    page = (study.HERE.parent / "docs/results.md").read_text("utf-8")
+    assert "<!-- table3 -->" in page and study_report.filled(page, RECORDS) == page
+    assert all(r["config"] == asdict(da.configure(**r["settings"])) for r in RECORDS)
