@@ -598,7 +598,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper": dict(width=128, layers=4, encoding="paper", optimizer="adam"),
 }
 BUDGET_COLUMNS = "heads max_cycles functions points steps learning_rate condition_weight"
-BUDGETS = {  # never by variant: the comparison is controlled
+BUDGETS: dict[tuple, tuple] = {  # never by variant: the comparison is controlled
     ("cpu", "dr", "data"):           (2, 3,  8,  48,  22_000, 4e-3, 1.0),
     ("cpu", "dr", "physics"):        (2, 2,  8,  16,  60_000, 4e-3, 1.0),
     ("cpu", "burgers", "data"):      (4, 2,  8,  48,  18_000, 5e-3, 1.0),

@@ -420,6 +420,27 @@ def test_the_encoder_runs_once_for_each_function(loss, monkeypatch):
     assert total == pytest.approx(sum(weights[name] * terms[name] for name in terms))
 
 
+def test_the_physics_terms_are_mean_squares_over_the_whole_box():
+    box = np.array([[1.0, 0], [3, 1]])  # the means of x² and t² are 13/3 and 1/3
+    mismatches = dict(residual=lambda u, a, x: x[:1], conditions={"edge": lambda u, a, x: x[1:]})
+    model = untrained(
+        da.Problem(da.unit_grid(3), box, (), (), **mismatches), variant=1, points=20_000
+    )
+    model = replace(model, x_scale=da.Scale((1.0, 0.0), (2.0, 1.0)))
+    terms = jax.jit(da.physics_loss)(model, da.Data(np.ones((1, 3, 1))), 0, jax.random.key(0))
+    assert [terms["residual"], terms["edge"]] == pytest.approx([13 / 3, 1 / 3], rel=0.05)
+
+
+def test_the_rate_warms_up_then_falls_on_a_parabola():
+    optimizer = da.make_optimizer(da.configure(optimizer="adam", steps=1000, learning_rate=0.1))
+
+    def step(state, _):  # with a steady gradient, Adam's update is its rate
+        return optimizer.update(jnp.array(-0.5), state)[::-1]
+
+    _, rates = jax.lax.scan(step, optimizer.init(jnp.array(0.0)), length=1000)
+    assert np.allclose(rates[np.array([0, 20, 500, 999])], [0.0025, 0.096, 0.025, 0], atol=2e-4)
+
+
 @pytest.mark.parametrize("pde", da.BENCHMARKS)
 def test_held_out_inputs_are_fixed_and_apart(pde):
     one = da.benchmark(da.configure(pde=pde, train_functions=3))
