@@ -452,6 +452,11 @@ def test_held_out_inputs_are_fixed_and_apart(pde):
     assert len(np.unique(everything[:, 5].round(12))) == len(everything)
 
 
+def test_a_data_set_pairs_each_value_with_its_point():  # Burgers' u at t = 0 is its input
+    inputs, points, values = solvers.data_set("burgers", 0, 2)
+    assert np.allclose(values[:, points[:, 1] == 0], inputs)
+
+
 def test_presets_are_shared_by_the_variants_and_paper_keeps_the_protocol():
     for preset, pde, loss in da.BUDGETS:
         configs = [da.configure(preset=preset, pde=pde, loss=loss, variant=v) for v in da.VARIANTS]
