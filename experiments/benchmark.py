@@ -86,9 +86,12 @@ def peer_jobs(loss: str, done: list[Record]) -> Iterator[Job]:
     yield from (("training", dict(pde="dr", loss=loss, variant=v)) for v in (1, 2))
     ours = select(done, "peer", loss=loss, variant=2)[0]
     seconds = round(ours["train_seconds"] + ours["compile_seconds"])
-    for decay in True, False:
+    for decay in False, True:
         best = min(select(searched, "search", decay=decay), key=lambda record: record["error"])
         yield "deepxde", best["settings"] | dict(seconds=seconds)
+    if loss == "physics":  # a long run can diverge at the rate that wins a short one
+        halved = best["settings"]["learning_rate"] / 2
+        yield "deepxde", best["settings"] | dict(seconds=seconds, learning_rate=halved)
 
 
 def in_new_process(command: list[str]) -> Record:

@@ -101,17 +101,16 @@ def tables(records: list[Record]) -> dict[str, str]:
 def draw(records: list[Record]) -> Any:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    figure = Figure(figsize=(9, 4.8), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)
     for axes, loss in zip(panels, ("data", "physics"), strict=True):
         for r in select(records, "peer", loss=loss):
-            peer = {"color": "0.4", "ls": "-" if r["settings"].get("decay") else ":"}
-            style = peer if r["kind"] == "deepxde" else {}
-            axes.plot(*zip(*r["trace"], strict=True), marker="o", ms=3, label=label(r), **style)
+            style = "o-" if r["kind"] == "training" else "x--"
+            axes.plot(*zip(*r["trace"], strict=True), style, ms=4, label=label(r))
         axes.set(title=f"dr, {loss} loss", xlabel="seconds, with compiling", yscale="log")
         axes.set_xlim(left=0)
         axes.grid(alpha=0.3)
-        axes.legend(fontsize="small", loc="lower left")
+        axes.legend(fontsize="small", loc="upper center", bbox_to_anchor=(0.5, -0.18))
     panels[0].set_ylabel("mean relative L2 error, held out")
     return figure
 
