@@ -155,6 +155,9 @@ def draw(records: list[Record]) -> dict[str, Any]:
                 x = place(pde, loss, v)
                 errors = [r["error_mean"] for r in cell(records, pde, loss, v) if x is not None]
                 axes.plot([x] * len(errors), errors, "o", color=f"C{v - 1}", label=f"variant {v}")
+            if not axes.dataLim.y1 > 0:
+                axes.set_axis_off()
+                axes.text(0.5, 0.5, "not yet run", ha="center", transform=axes.transAxes)
             if xlabel == "variant":
                 axes.set(xticks=list(da.VARIANTS), xlim=(0.5, 5.5))
         figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=5)
