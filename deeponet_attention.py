@@ -711,9 +711,8 @@ def _prepare(config: Config, task: Task, key: Array) -> tuple[Model, Data]:
     else:
         u_scale = Scale((0.0,) * c_u, (float(problem.output_scale),) * c_u)
         data = Data(on_device(a_scale, data.inputs))
-    return Model(
-        init_params(key, config, problem), config, problem, a_scale, x_scale, u_scale
-    ), data
+    params = init_params(key, config, problem)
+    return Model(params, config, problem, a_scale, x_scale, u_scale), data
 
 
 def write_atomically(path: Path, write: Callable[[Any], object]) -> None:

@@ -38,9 +38,8 @@ def _evaluate(probe: Probe, model: da.Model, inputs: ArrayLike, points: ArrayLik
 def _weights(model: da.Model, a: Array) -> da.Field:
     params, config, problem = model.params, model.config, model.problem
     context = da.encode(params, config, problem, model.a_scale.standardise(a).astype(jnp.float32))
-    one_hot = jnp.tile(
-        jnp.eye(len(a), dtype=jnp.float32), config.heads
-    )  # values that yield weights
+    # With these as its values, attention returns its weights.
+    one_hot = jnp.tile(jnp.eye(len(a), dtype=jnp.float32), config.heads)
 
     def weights(point: Array) -> Array:
         x = model.x_scale.standardise(point).astype(jnp.float32)
