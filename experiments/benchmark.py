@@ -60,7 +60,7 @@ def jobs(part: str, done: list[Record]) -> Iterator[Job]:
                 yield "scaling", dict(variant=variant, tenfold=tenfold)
         yield from (("million_points", dict(pde=pde)) for pde in ("dr", "poisson"))
     if part == "long":
-        yield from (("training", settings) for settings in LONG)
+        yield from (("resumable", settings) for settings in LONG)
     if part == "departures":
         yield from (("training", settings) for settings in DEPARTURES)
     if part == "search":  # DeepXDE's, on the validation functions

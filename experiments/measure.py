@@ -62,6 +62,12 @@ def training(**settings: Any) -> dict[str, Any]:
     }
 
 
+def resumable(**settings: Any) -> dict[str, Any]:
+    """One untimed run, as the command line makes it: its checkpoint is under runs/."""
+    result = da.run_seeds(da.configure(**settings))
+    return dict(config=result["config"], error=result["error_mean"], error_std=result["error_std"])
+
+
 def step_times(trainers: list[Trainer], rounds: int = 9) -> np.ndarray:  # (rounds, trainers)
     """Milliseconds a step. The trainers take turns, so that they share the machine's moods."""
     counts = [int(np.clip(0.3 / (t.advance(3) / 3), 1, 200)) for t in trainers]
@@ -69,31 +75,31 @@ def step_times(trainers: list[Trainer], rounds: int = 9) -> np.ndarray:  # (roun
     return np.array([[1e3 * t.advance(n) / n for t, n in pairs] for _ in range(rounds)])
 
 
-def step_ratio(pde: str) -> dict[str, Any]:
-    """A physics step beside a data step of the same size: that of the physics preset."""
-    physics = da.configure(pde=pde, loss="physics", train_functions=100)
-    configs = replace(physics, loss="data"), physics
-    ms = step_times([Trainer(config, da.benchmark(config)) for config in configs])
-    return {
-        "batch": [physics.functions, physics.points],
-        "data_ms": float(np.median(ms[:, 0])),
-        "physics_ms": float(np.median(ms[:, 1])),
-        "ratio": float(np.median(ms[:, 1] / ms[:, 0])),
-    }
-
-
 def cell_times(**settings: Any) -> dict[str, Any]:
-    """For study.py: a few of a cell's steps. A physics step has an equal data step beside it."""
+    """A few of a cell's steps. A physics step has an equal data step beside it."""
     config = da.configure(**settings, train_functions=100)
-    configs = [config] if config.loss == "data" else [config, replace(config, loss="data")]
-    trainers = [Trainer(c, da.benchmark(c)) for c in configs]
+    task = da.benchmark(config)
+    trainers = [Trainer(config, task)]
+    if config.loss == "physics":
+        with_data = replace(config, loss="data")
+        trainers.append(Trainer(with_data, da.benchmark(with_data)))
     ms = step_times(trainers).round(3)
-    first = da.Data(*(x if x.ndim == 2 else x[:1] for x in da.benchmark(config).test))
+    first = da.Data(*(x if x.ndim == 2 else x[:1] for x in task.test))
     return {
         "step_ms": ms[:, 0].tolist(),
         "data_step_ms": ms[:, -1].tolist(),
         "inference_ms": da._score(trainers[0].state.model, first)["inference_ms"],
         "device": jax.devices()[0].device_kind,
+    }
+
+
+def step_ratio(pde: str) -> dict[str, Any]:
+    config, timed = da.configure(pde=pde, loss="physics"), cell_times(pde=pde, loss="physics")
+    return {
+        "batch": [config.functions, config.points],
+        "data_ms": float(np.median(timed["data_step_ms"])),
+        "physics_ms": float(np.median(timed["step_ms"])),
+        "ratio": float(np.median(np.divide(timed["step_ms"], timed["data_step_ms"]))),
     }
 
 

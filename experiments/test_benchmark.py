@@ -20,10 +20,11 @@ ELSEWHERE = json.dumps({"format": 1, "records": [dict(part="steps", settings={},
 RECORDS = benchmark.read(benchmark.HERE / "benchmark.json")
 
 
-def test_a_traced_run_ends_on_the_error_of_a_plain_one(tmp_path, monkeypatch):
+def test_a_traced_run_ends_on_the_error_of_a_plain_one(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    traced, (_, plain) = measure.training(**TINY), da.run(da.configure(**TINY))
-    assert traced["error"] == traced["trace"][-1][1] == plain["error_mean"]
+    traced, plain = measure.training(**TINY), measure.resumable(**TINY)
+    assert measure.resumable(**TINY) == plain and "already finished" in capsys.readouterr().out
+    assert traced["error"] == traced["trace"][-1][1] == plain["error"]
     assert traced["trace"][-1][0] == traced["compile_seconds"] + traced["train_seconds"]
 
 
@@ -81,5 +82,5 @@ def test_the_docs_show_the_recorded_results():
 
 
 def test_the_recorded_runs_have_todays_settings():
-    runs = [record for record in RECORDS if record["kind"] == "training"]
+    runs = [record for record in RECORDS if record["kind"] in ("training", "resumable")]
     assert runs and all(r["config"] == asdict(da.configure(**r["settings"])) for r in runs)
