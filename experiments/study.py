@@ -44,11 +44,8 @@ def cells(flags: argparse.Namespace) -> list[Record]:
 
 
 def folder(out: Path, settings: Record, seed: int) -> Path:
-    return (
-        out
-        / "-".join(f"{k}{v}" if isinstance(v, int | float) else v for k, v in settings.items())
-        / f"seed{seed}"
-    )
+    words = (v if isinstance(v, str) else f"{k}{v}" for k, v in settings.items())
+    return out / "-".join(words) / f"seed{seed}"
 
 
 def command(settings: Record, seed: int, out: Path) -> list[str]:
@@ -81,24 +78,20 @@ def jobs(flags: argparse.Namespace) -> Iterator[Job]:
     elif flags.controls:
         shared = {k: v for k, v in cells(flags)[0].items() if k in ("preset", "steps")}
         for name in study_controls.plan(shared, flags.seeds, lambda: read(flags.results)):
-            place = folder(
-                flags.out / name["part"] / name["encoded"], name["settings"], name["seed"]
-            )
-            yield name, partial(study_controls.train, name, place)
+            out = flags.out / name["part"] / name["encoded"]
+            place = folder(out, name["settings"], name["seed"])
+            twin = study_controls.twin(name, read(flags.results))
+            yield name, twin.copy if twin else partial(study_controls.train, name, place)
     else:
         for seed, cell in itertools.product(flags.seeds, cells(flags)):
-            yield (
-                dict(part="cells", settings=cell, seed=seed),
-                partial(train, cell, seed, flags.out),
-            )
+            name = dict(part="cells", settings=cell, seed=seed)
+            yield name, partial(train, cell, seed, flags.out)
 
 
 def commit() -> str:
+    ask = ["git", "log", "-1", "--format=%h"]
     try:
-        describe = ["git", "log", "-1", "--format=%h"]
-        return subprocess.check_output(
-            describe, cwd=HERE, text=True, stderr=subprocess.PIPE
-        ).strip()
+        return subprocess.check_output(ask, cwd=HERE, text=True, stderr=subprocess.PIPE).strip()
     except (OSError, subprocess.CalledProcessError):
         return "unknown"
 
@@ -119,7 +112,7 @@ def run_all(todo: Iterable[Job], path: Path, total: int | None) -> list[str]:
             continue
         origin = {"commit": commit(), "machine": machine()}
         try:
-            record = name | work() | origin
+            record = name | origin | work()  # a reused run keeps its own origin
         except (ValueError, FloatingPointError, subprocess.CalledProcessError) as error:
             print(f"FAILED: {error}")
             failed.append(label)
@@ -164,17 +157,11 @@ def main(argv: list[str] | None = None) -> int:
                 print(shlex.join(["python", *command(cell, seed, flags.out)]))
         else:
             flags.results.parent.mkdir(parents=True, exist_ok=True)
-            total = (
-                None if flags.controls else len(list(jobs(flags)))
-            )  # a control awaits its search
+            total = None if flags.controls else len(list(jobs(flags)))  # controls await a search
             failed.extend(run_all(jobs(flags), flags.results, total))
         if failed:
-            print(
-                "These failed; the same command tries them again:",
-                *failed,
-                sep="\n  ",
-                file=sys.stderr,
-            )
+            heading = "These failed; the same command tries them again:"
+            print(heading, *failed, sep="\n  ", file=sys.stderr)
 
     return da.exit_status(work) or int(bool(failed))
 

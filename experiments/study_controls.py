@@ -1,7 +1,7 @@
 """Three controls that the paper lacks, on `dr` with the data loss: optimiser, time and encoding."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import product
 from pathlib import Path
 
@@ -39,7 +39,7 @@ def plan(shared: Record, seeds: list[int], done: Callable[[], list[Record]]) -> 
     times = [cell(find(done(), **shared), "dr", "data", v, part="times") for v in (1, 2)]
     if not all(times):
         raise ValueError("the controls need times: run --times --pde dr --loss data first")
-    quick, slow = (np.median(seconds(timed[0])) for timed in times)
+    quick, slow = (seconds(timed[0]) for timed in times)
     steps = int(round(times[0][0]["config"]["steps"] * slow / quick))
     yield from (name("equal time", seed, variant=1, steps=steps) for seed in seeds)
 
@@ -54,6 +54,15 @@ def plan(shared: Record, seeds: list[int], done: Callable[[], list[Record]]) -> 
             best = min(errors, key=errors.__getitem__)
             for seed, variant in product(seeds, da.VARIANTS):
                 yield name("optimiser", seed, variant=variant, learning_rate=best, **side)
+
+
+def twin(name: Record, records: list[Record]) -> Record | None:
+    """The results of the study's cell that is this very run, if there is one."""
+    if name["part"] == "search" or name["encoded"] != "both":
+        return None
+    config = asdict(da.configure(**name["settings"]))
+    found = find(records, part="cells", seed=name["seed"], **config)
+    return {k: v for k, v in found[0].items() if k not in name} if found else None
 
 
 def make_task(config: da.Config, name: Record) -> da.Task:

@@ -33,6 +33,10 @@ def mean(runs: list[Record], name: str = "error_mean") -> float:
     return float(np.mean([run[name] for run in runs]))
 
 
-def seconds(timed: Record) -> np.ndarray:
+def round_seconds(timed: Record) -> np.ndarray:
     """A cell's training time, once for each round of its short pass."""
     return np.array(timed["step_ms"]) * timed["config"]["steps"] / 1e3
+
+
+def seconds(timed: Record) -> float:
+    return float(np.median(round_seconds(timed)))

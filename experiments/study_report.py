@@ -34,18 +34,11 @@ def error(runs: list[Record]) -> str:
 
 
 def time(runs: list[Record]) -> str:
-    return f"{np.median(seconds(runs[0])):.0f} s, {runs[0]['inference_ms']:.1f} ms" if runs else "–"
+    return f"{seconds(runs[0]):.0f} s, {runs[0]['inference_ms']:.1f} ms" if runs else "–"
 
 
 def interval(estimate: Estimate) -> str:
     return "{:.2f} ({:.2f} to {:.2f})".format(*estimate) if estimate else "–"
-
-
-def measured(head: str, rows: list[list[object]]) -> str:
-    """A table, unless none of its results exist."""
-    labels = min((row.index("–") for row in rows if "–" in row), default=None)
-    empty = labels is not None and all(set(row[labels:]) == {"–"} for row in rows)
-    return table(head, [] if empty else rows)
 
 
 def checks_table(checks: list[Check]) -> str:
@@ -58,9 +51,9 @@ def checks_table(checks: list[Check]) -> str:
 
 
 def paper_tables(records: list[Record], preset: str) -> dict[str, str]:
-    def by_variant(entry: Callable[[str, str, int], object]) -> str:
+    def by_variant(entry: Callable[[str, str, int], object], shown: bool = True) -> str:
         rows = [[f"`{p}`", loss, *(entry(p, loss, v) for v in da.VARIANTS)] for p, loss in PAIRS]
-        return measured(f"Problem | Loss | {VARIANTS}", rows)
+        return table(f"Problem | Loss | {VARIANTS}", rows if shown else [])
 
     def depth_row(depth: int) -> list[object]:
         row: list[object] = [depth, f"{parameters(depth=depth, preset=preset):,}"]
@@ -82,11 +75,14 @@ def paper_tables(records: list[Record], preset: str) -> dict[str, str]:
             lambda pde, loss, v: f"{parameters(pde=pde, loss=loss, variant=v, preset=preset):,}"
         ),
         "table3": by_variant(lambda *key: error(cell(records, *key))),
-        "table4": measured(
+        "table4": table(
             "Depth | Parameters | Data: error | Time | Physics: error | Time",
             [depth_row(depth) for depth in DEPTHS],
         ),
-        "table5": by_variant(lambda pde, loss, v: time(cell(records, pde, loss, v, part="times"))),
+        "table5": by_variant(
+            lambda pde, loss, v: time(cell(records, pde, loss, v, part="times")),
+            shown=bool(find(records, part="times")),
+        ),
     }
 
 
@@ -96,10 +92,8 @@ def control_tables(records: list[Record]) -> dict[str, str]:
         found = find(records, part="optimiser", optimizer=optimizer)
         runs = {v: find(found, variant=v) for v in da.VARIANTS}
         if found:
-            lead, rate = (
-                interval(error_ratio(runs[1], runs[2])),
-                found[0]["config"]["learning_rate"],
-            )
+            lead = interval(error_ratio(runs[1], runs[2]))
+            rate = found[0]["config"]["learning_rate"]
             sides.append([optimizer, encoding, rate, *map(error, runs.values()), lead])
         errors = study_controls.shared_errors(records, optimizer)
         rates += [[optimizer, rate, short(e)] for rate, e in errors.items()]
@@ -143,8 +137,15 @@ def tables(records: list[Record]) -> dict[str, str]:
     return made | {"claims": claims, "checks": checks_table(checks)}
 
 
-def draw(records: list[Record]) -> dict[str, Any]:
-    """Each figure that has something to show. A dot is a seed."""
+def figure_names(records: list[Record]) -> list[str]:
+    """Those that have something to show."""
+    deep = any(r["config"]["depth"] > 1 for r in find(records, part="cells"))
+    shown = {"variant": True, "time": find(records, part="times"), "depth": deep}
+    return [name for name in shown if shown[name]]
+
+
+def draw(records: list[Record], name: str) -> Any:
+    """The error by variant, time or depth. A dot is a seed."""
     from matplotlib.figure import Figure
 
     def by_pair(xlabel: str, place: Callable[[str, str, int], float | None]) -> Any:
@@ -166,27 +167,27 @@ def draw(records: list[Record]) -> dict[str, Any]:
 
     def training_time(pde: str, loss: str, variant: int) -> float | None:
         timed = cell(records, pde, loss, variant, part="times")
-        return float(np.median(seconds(timed[0]))) if timed else None
+        return seconds(timed[0]) if timed else None
 
-    figures = {"variants": by_pair("variant", lambda pde, loss, variant: variant)}
-    if find(records, part="times"):
-        figures["times"] = by_pair("training seconds", training_time)
-    if any(r["config"]["depth"] > 1 for r in find(records, part="cells")):
-        figures["depth"] = Figure(figsize=(5, 3.4), layout="constrained")
-        axes = figures["depth"].add_subplot(title="dr, variant 2", xscale="log", yscale="log")
-        for loss in "data", "physics":
-            runs = find(records, part="cells", pde="dr", loss=loss, variant=2)
-            depths, errors = [r["config"]["depth"] for r in runs], [r["error_mean"] for r in runs]
-            axes.plot(depths, errors, "o", label=f"{loss} loss")
-        axes.set(xlabel="depth", ylabel="mean relative L2 error", xticks=DEPTHS, xticklabels=DEPTHS)
-        axes.set_xticks([], minor=True)
-        axes.legend()
-    return figures
+    if name == "variant":
+        return by_pair("variant", lambda pde, loss, variant: variant)
+    if name == "time":
+        return by_pair("training seconds", training_time)
+    figure = Figure(figsize=(5, 3.4), layout="constrained")
+    axes = figure.add_subplot(title="dr, variant 2", xscale="log", yscale="log")
+    for loss in "data", "physics":
+        runs = find(records, part="cells", pde="dr", loss=loss, variant=2)
+        depths, errors = [r["config"]["depth"] for r in runs], [r["error_mean"] for r in runs]
+        axes.plot(depths, errors, "o", label=f"{loss} loss")
+    axes.set(xlabel="depth", ylabel="mean relative L2 error", xticks=DEPTHS, xticklabels=DEPTHS)
+    axes.set_xticks([], minor=True)
+    axes.legend()
+    return figure
 
 
 def filled(page: str, records: list[Record]) -> str:
-    links = "".join(f"![Error by {name}](figures/study-{name}.png)\n" for name in draw(records))
-    return fill(page, tables(records) | {"figures": links})
+    links = (f"![Error by {name}](figures/study-{name}.png)\n" for name in figure_names(records))
+    return fill(page, tables(records) | {"figures": "".join(links)})
 
 
 def write(records: list[Record], docs: Path) -> None:
@@ -196,5 +197,5 @@ def write(records: list[Record], docs: Path) -> None:
         raise ValueError("the file holds a trial made with --steps, which is not the study")
     page = docs / "results.md"
     da.write_text(page, filled(page.read_text("utf-8"), records))
-    for name, figure in draw(records).items():
-        figure.savefig(docs / f"figures/study-{name}.png")
+    for name in figure_names(records):
+        draw(records, name).savefig(docs / f"figures/study-{name}.png")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from records import Record
-from study_records import DEPTHS, PAIRS, cell, find, seconds
+from study_records import DEPTHS, PAIRS, cell, find, round_seconds
 
 import deeponet_attention as da
 
@@ -116,7 +116,7 @@ def time_checks(records: list[Record]) -> Iterator[Check]:
             estimate = time_ratio(physics, data, lambda a, b: np.median(a / b))
         yield near(7, f"variants {variants}: physics step ÷ equal data step", estimate, quoted)
     for loss, quoted in ("data", 4.82), ("physics", 6.37):
-        slow, quick = (np.array(list(map(seconds, timed(loss, v)))) for v in (5, 1))
+        slow, quick = (np.array(list(map(round_seconds, timed(loss, v)))) for v in (5, 1))
         both = slow.size and quick.size
         estimate = time_ratio(slow, quick, lambda a, b: a.mean() / b.mean()) if both else None
         yield near(8, f"{loss}: variant 5's time ÷ 1's", estimate, quoted)

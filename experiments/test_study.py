@@ -92,7 +92,7 @@ def test_the_controls_share_one_rate_and_equal_the_time(tmp_path, monkeypatch):
     def train(name, folder):  # variant 1 likes a higher rate than the other four
         config = da.configure(**name["settings"])
         best = 8e-3 if config.variant == 1 else 4e-3
-        run = made_up(1 + abs(np.log(config.learning_rate / best)))
+        run = made_up(20 + abs(np.log(config.learning_rate / best)))
         return {key: run[key] for key in ("errors", "error_mean", "error_std")}
 
     monkeypatch.setattr(study_controls, "train", train)
@@ -101,9 +101,14 @@ def test_the_controls_share_one_rate_and_equal_the_time(tmp_path, monkeypatch):
     study.write(path, as_in_the_paper())
     assert study.main(command) == 0
     records = read(path)
+    cell_errors = [r["errors"] for r in study.find(records, part="cells")]
     assert [r["config"]["learning_rate"] for r in study.find(records, part="optimiser")] == [
         4e-3
     ] * 10
+    # Where a control is one of the study's cells, it takes that cell's results.
+    reused = [r for r in records if r["part"] != "cells" and r["errors"] in cell_errors]
+    assert [r["part"] for r in reused] == ["encoding"] + ["optimiser"] * 5
+    assert {(r["config"]["optimizer"], r["encoded"]) for r in reused} == {("muon", "both")}
     (longer,) = study.find(records, part="equal time")
     assert longer["config"]["steps"] == round(3.6 * da.configure().steps)
     assert not any(
