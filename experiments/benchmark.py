@@ -32,11 +32,14 @@ Job = tuple[str, Record]  # a function of measure.py, or "deepxde"; and its argu
 PARTS = "presets", "steps", "scaling", "long", "departures", "search", "peer", "report"
 UNTIMED = "long", "departures"  # only their errors are reported, so they may share the machine
 PUBLISHED_RATES = {"relu": 1e-3, "tanh": 5e-4}
+LARGER: Record = dict(pde="dr", layers=4, heads=4, functions=16, points=32)
 LONG: list[Record] = [
     dict(pde="dr", steps=600_000, learning_rate=2e-3),
     dict(pde="dr", steps=62_000),
     dict(pde="burgers", steps=52_000),
     dict(pde="poisson", steps=25_000),
+    LARGER | dict(steps=410_000, learning_rate=1.5e-3),
+    LARGER | dict(steps=42_000, learning_rate=3e-3),
 ]
 DEPARTURES: list[Record] = [
     dict(pde="dr", encoding="paper"),
