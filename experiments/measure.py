@@ -75,26 +75,29 @@ def step_times(trainers: list[Trainer], rounds: int = 9) -> np.ndarray:  # (roun
     return np.array([[1e3 * t.advance(n) / n for t, n in pairs] for _ in range(rounds)])
 
 
-def cell_times(**settings: Any) -> dict[str, Any]:
-    """A few of a cell's steps. A physics step has an equal data step beside it."""
-    config = da.configure(**settings, train_functions=100)
-    task = da.benchmark(config)
-    trainers = [Trainer(config, task)]
-    if config.loss == "physics":
-        with_data = replace(config, loss="data")
-        trainers.append(Trainer(with_data, da.benchmark(with_data)))
-    ms = step_times(trainers).round(3)
-    first = da.Data(*(x if x.ndim == 2 else x[:1] for x in task.test))
-    return {
-        "step_ms": ms[:, 0].tolist(),
-        "data_step_ms": ms[:, -1].tolist(),
-        "inference_ms": da._score(trainers[0].state.model, first)["inference_ms"],
-        "device": jax.devices()[0].device_kind,
-    }
+def cell_times(cells: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A few steps of each cell, side by side. A physics step has an equal data step beside it."""
+    configs = [da.configure(**settings, train_functions=100) for settings in cells]
+    with_data = [replace(config, loss="data") for config in configs]
+    tasks = {config: da.benchmark(config) for config in configs + with_data}
+    trainers = {config: Trainer(config, task) for config, task in tasks.items()}
+    ms = dict(zip(trainers, step_times(list(trainers.values())).round(3).T, strict=True))
+
+    def times(config: da.Config, data_config: da.Config) -> dict[str, Any]:
+        first = da.Data(*(x if x.ndim == 2 else x[:1] for x in tasks[config].test))
+        return {
+            "step_ms": ms[config].tolist(),
+            "data_step_ms": ms[data_config].tolist(),
+            "inference_ms": da._score(trainers[config].state.model, first)["inference_ms"],
+            "device": jax.devices()[0].device_kind,
+        }
+
+    return list(map(times, configs, with_data))
 
 
 def step_ratio(pde: str) -> dict[str, Any]:
-    config, timed = da.configure(pde=pde, loss="physics"), cell_times(pde=pde, loss="physics")
+    config = da.configure(pde=pde, loss="physics")
+    (timed,) = cell_times([dict(pde=pde, loss="physics")])
     return {
         "batch": [config.functions, config.points],
         "data_ms": float(np.median(timed["data_step_ms"])),

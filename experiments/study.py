@@ -15,7 +15,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -66,15 +66,23 @@ def train(settings: Record, seed: int, out: Path) -> Record:
     return scores(next(run for run in runs if run["seed"] == seed))
 
 
-def time_cell(settings: Record) -> Record:
-    arguments = [sys.executable, str(HERE / "measure.py"), "cell_times", json.dumps(settings)]
-    return json.loads(subprocess.check_output(arguments).splitlines()[-1])
+def timing_jobs(rivals: list[Record]) -> Iterator[Job]:
+    """The first job to run times them all in one process, so that a slow spell hits each alike."""
+
+    @cache
+    def timed() -> list[Record]:
+        script = [sys.executable, str(HERE / "measure.py")]
+        printed = subprocess.check_output([*script, "cell_times", json.dumps({"cells": rivals})])
+        return json.loads(printed.splitlines()[-1])
+
+    for i, cell in enumerate(rivals):
+        yield dict(part="times", settings=cell, seed=0), partial(lambda i: timed()[i], i)
 
 
 def jobs(flags: argparse.Namespace) -> Iterator[Job]:
     if flags.times:
-        for cell in cells(flags):
-            yield dict(part="times", settings=cell, seed=0), partial(time_cell, cell)
+        for pair in PAIRS:
+            yield from timing_jobs([c for c in cells(flags) if (c["pde"], c["loss"]) == pair])
     elif flags.controls:
         shared = {k: v for k, v in cells(flags)[0].items() if k in ("preset", "steps")}
         for name in study_controls.plan(shared, flags.seeds, lambda: read(flags.results)):

@@ -41,6 +41,21 @@ def test_it_survives_a_failed_run_and_skips_a_finished_one(tmp_path, capsys):
     assert read(tmp_path / "study.json") == [record]
 
 
+def test_a_problem_and_loss_are_timed_together_and_each_cell_gets_its_own(tmp_path, monkeypatch):
+    groups = []
+
+    def check_output(command):
+        groups.append(json.loads(command[-1])["cells"])
+        return json.dumps([{"timed": cell} for cell in groups[-1]])
+
+    monkeypatch.setattr(study.subprocess, "check_output", check_output)
+    monkeypatch.setattr(study, "commit", lambda: "unknown")
+    monkeypatch.setattr(study, "machine", dict)
+    assert study.main(["--times", "--out", str(tmp_path)]) == 0
+    assert [len(group) for group in groups] == [8, 5, 5, 8, 5, 5]
+    assert [r["timed"] == r["settings"] for r in read(tmp_path / "study.json")] == [True] * 36
+
+
 def made_up(error, part="cells", seed=0, **settings):
     errors = error * np.linspace(0.1, 1.9, 200) * np.random.default_rng(seed).uniform(0.99, 1.01)
     scores = dict(errors=errors.tolist(), error_mean=errors.mean(), error_std=errors.std())
