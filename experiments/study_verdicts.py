@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from records import Record
+from scipy import stats
 from study_records import DEPTHS, PAIRS, cell, find, round_seconds
 
 import deeponet_attention as da
@@ -51,15 +52,23 @@ def verdict(checks: list[Check]) -> str:
 
 
 def error_ratio(over: list[Record], under: list[Record]) -> Estimate:
-    """The bootstrap draws seeds and held-out functions, the same ones for both sides."""
+    """The bootstrap draws held-out functions, the same ones for both sides.
+
+    Resampling so few seeds would give too narrow an interval, so their part comes from Student's t.
+    """
     seeds = {run["seed"] for run in over} & {run["seed"] for run in under}
     if not seeds:
         return None
     a, b = (np.array([r["errors"] for r in runs if r["seed"] in seeds]) for runs in (over, under))
-    draw = np.random.default_rng(0).integers
-    i, j = draw(len(a), size=(DRAWS, len(a), 1)), draw(a.shape[1], size=(DRAWS, 1, a.shape[1]))
-    low, high = np.percentile(a[i, j].mean(axis=(1, 2)) / b[i, j].mean(axis=(1, 2)), [2.5, 97.5])
-    margin = SEED_NOISE if len(seeds) < 3 else 1
+    n, functions = a.shape
+    drawn = np.random.default_rng(0).integers(functions, size=(DRAWS, functions))
+    ratios = a.mean(axis=0)[drawn].mean(axis=1) / b.mean(axis=0)[drawn].mean(axis=1)
+    if n >= 3:
+        spread = np.log(a.mean(axis=1) / b.mean(axis=1)).std(ddof=1)
+        t = stats.t.ppf((np.arange(DRAWS) + 0.5) / DRAWS, df=n - 1)
+        ratios *= np.exp(t * spread / np.sqrt(n))
+    low, high = np.percentile(ratios, [2.5, 97.5])
+    margin = SEED_NOISE if n < 3 else 1
     return a.mean() / b.mean(), low / margin, high * margin
 
 

@@ -103,6 +103,16 @@ def test_the_bootstrap_is_paired():
     assert low < 0.95 and high > 1.05
 
 
+def test_an_interval_from_three_seeds_holds_the_truth_95_times_in_100():
+    draw = np.random.default_rng(0).lognormal
+
+    def runs():  # both sides are alike, so the true ratio is 1
+        return [dict(seed=k, errors=draw(0, 0.15) * draw(0, 0.1, 50)) for k in range(3)]
+
+    intervals = [study_verdicts.error_ratio(runs(), runs())[1:] for _ in range(400)]
+    assert 0.92 < np.mean([low < 1 < high for low, high in intervals]) < 0.98
+
+
 def test_the_controls_share_one_rate_and_equal_the_time(tmp_path, monkeypatch):
     def train(name, folder):  # variant 1 likes a higher rate than the other four
         config = da.configure(**name["settings"])
