@@ -109,8 +109,8 @@ def run_all(todo: Iterable[Job], path: Path, total: int | None) -> list[str]:
     failed = []
     for number, (name, work) in enumerate(todo, 1):
         name = name | {"config": asdict(da.configure(**name["settings"]))}
-        words = (f"{k}={v}" for k, v in (name["settings"] | {"seed": name["seed"]}).items())
-        label = " ".join([name["part"], *words])
+        shown = name["settings"] | {k: name[k] for k in ("encoded", "seed") if k in name}
+        label = " ".join([name["part"], *(f"{k}={v}" for k, v in shown.items())])
         found = [r for r in read(path) if all(r.get(k) == name[k] for k in name if k != "config")]
         if found and found[0]["config"] != name["config"]:
             raise ValueError(f"{path} has {label} from another preset's values: change --results")
