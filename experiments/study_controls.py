@@ -54,14 +54,18 @@ def plan(shared: Record, seeds: list[int], done: Callable[[], list[Record]]) -> 
             best = min(errors, key=errors.__getitem__)
             for seed, variant in product(seeds, da.VARIANTS):
                 yield name("optimiser", seed, variant=variant, learning_rate=best, **side)
+            # The sides differ in two things. Swapping their encodings shows which one matters.
+            side["encoding"] = "tuned" if encoding == "paper" else "paper"
+            for seed, variant in product(seeds, (1, 2)):
+                yield name("optimiser", seed, variant=variant, learning_rate=best, **side)
 
 
 def twin(name: Record, records: list[Record]) -> Record | None:
-    """The results of the study's cell that is this very run, if there is one."""
+    """The results of a cell or an encoding control that is this very run, if there is one."""
     if name["part"] == "search" or name["encoded"] != "both":
         return None
-    config = asdict(da.configure(**name["settings"]))
-    found = find(records, part="cells", seed=name["seed"], **config)
+    alike = find(records, seed=name["seed"], **asdict(da.configure(**name["settings"])))
+    found = find(alike, part="cells") + find(alike, part="encoding", encoded="both")
     return {k: v for k, v in found[0].items() if k not in name} if found else None
 
 

@@ -1,6 +1,7 @@
 """The study's tables and figures in docs/results.md, made from its file of results."""
 
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -87,16 +88,19 @@ def paper_tables(records: list[Record], preset: str) -> dict[str, str]:
 
 
 def control_tables(records: list[Record]) -> dict[str, str]:
-    sides, rates = [], []
-    for optimizer, encoding in study_controls.SIDES.items():
-        found = find(records, part="optimiser", optimizer=optimizer)
+    sides = []
+    for optimizer, encoding in product(study_controls.SIDES, study_controls.SIDES.values()):
+        found = find(records, part="optimiser", optimizer=optimizer, encoding=encoding)
         runs = {v: find(found, variant=v) for v in da.VARIANTS}
         if found:
             lead = interval(error_ratio(runs[1], runs[2]))
             rate = found[0]["config"]["learning_rate"]
             sides.append([optimizer, encoding, rate, *map(error, runs.values()), lead])
-        errors = study_controls.shared_errors(records, optimizer)
-        rates += [[optimizer, rate, short(e)] for rate, e in errors.items()]
+    rates = [
+        [optimizer, rate, short(e)]
+        for optimizer in study_controls.SIDES
+        for rate, e in study_controls.shared_errors(records, optimizer).items()
+    ]
 
     longer, second = find(records, part="equal time"), cell(records, "dr", "data", 2)
     equal = [

@@ -97,7 +97,8 @@ def variant_checks(pde: str, loss: str, runs: dict[int, list[Record]]) -> Iterat
     yield from (check(1, 1, variant) for variant in (2, 4, 5))
     yield check(2, 1, 2, 2.4)
     if all(runs.values()):
-        yield check(2, 1, min(runs, key=lambda v: np.mean([r["errors"] for r in runs[v]])), 3.5)
+        best = min((2, 3, 4, 5), key=lambda v: np.mean([r["errors"] for r in runs[v]]))
+        yield check(2, 1, best, 3.5)
     else:
         yield Check(2, "the best variant", None)
     claim, best = (3, 5) if loss == "data" or pde == "poisson" else (4, 4)
@@ -139,5 +140,5 @@ def study_checks(records: list[Record]) -> list[Check]:
 
 
 def adam_checks(records: list[Record]) -> list[Check]:
-    runs = {v: find(records, part="optimiser", optimizer="adam", variant=v) for v in da.VARIANTS}
-    return list(variant_checks("dr", "data", runs))
+    side = find(records, part="optimiser", optimizer="adam", encoding="paper")
+    return list(variant_checks("dr", "data", {v: find(side, variant=v) for v in da.VARIANTS}))

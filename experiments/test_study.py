@@ -1,5 +1,6 @@
 """The study runs the right commands, judges made-up results rightly, and agrees with the docs."""
 
+import itertools
 import json
 import shlex
 from dataclasses import asdict
@@ -114,10 +115,12 @@ def test_an_interval_from_three_seeds_holds_the_truth_95_times_in_100():
 
 
 def test_the_controls_share_one_rate_and_equal_the_time(tmp_path, monkeypatch):
+    counter = itertools.count()  # no two runs end alike, and later variants end a little worse
+
     def train(name, folder):  # variant 1 likes a higher rate than the other four
         config = da.configure(**name["settings"])
         best = 8e-3 if config.variant == 1 else 4e-3
-        run = made_up(20 + abs(np.log(config.learning_rate / best)))
+        run = made_up(20 + abs(np.log(config.learning_rate / best)) + next(counter) / 1e3)
         return {key: run[key] for key in ("errors", "error_mean", "error_std")}
 
     monkeypatch.setattr(study_controls, "train", train)
@@ -127,18 +130,21 @@ def test_the_controls_share_one_rate_and_equal_the_time(tmp_path, monkeypatch):
     assert study.main(command) == 0
     records = read(path)
     cell_errors = [r["errors"] for r in study.find(records, part="cells")]
-    assert [r["config"]["learning_rate"] for r in study.find(records, part="optimiser")] == [
-        4e-3
-    ] * 10
+    sides = study.find(records, part="optimiser")
+    assert [r["config"]["learning_rate"] for r in sides] == [4e-3] * 14
+    assert len(study.find(sides, optimizer="adam", encoding="tuned")) == 2
     # Where a control is one of the study's cells, it takes that cell's results.
     reused = [r for r in records if r["part"] != "cells" and r["errors"] in cell_errors]
     assert [r["part"] for r in reused] == ["encoding"] + ["optimiser"] * 5
     assert {(r["config"]["optimizer"], r["encoded"]) for r in reused} == {("muon", "both")}
+    swapped = dict(optimizer="muon", encoding="paper", variant=2, encoded="both")
+    assert len({r["error_mean"] for r in study.find(records, **swapped)}) == 1
     (longer,) = study.find(records, part="equal time")
     assert longer["config"]["steps"] == round(3.6 * da.configure().steps)
-    assert not any(
-        "–" in t or "Not yet" in t for t in study_report.control_tables(records).values()
-    )
+    tables = study_report.control_tables(records)
+    assert tables.pop("optimiser").count("–") == 6  # the swapped sides lack variants 3 to 5
+    assert not any("–" in t or "Not yet" in t for t in tables.values())
+    assert "1 ÷ 1" not in tables["adam"]  # though no variant beats variant 1 here
 
 
 def test_a_control_drops_the_encodings_that_it_names_and_searches_apart():
