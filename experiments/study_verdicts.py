@@ -12,7 +12,7 @@ from study_records import DEPTHS, PAIRS, cell, find, round_seconds
 import deeponet_attention as da
 
 DRAWS = 2000
-SEED_NOISE = 1.4  # seeds differ by about 20% either way, which fewer than three cannot show
+SEED_NOISE = 1.4  # most seeds differ by about 20% either way, which fewer than three can't show
 NEAR = 1.5  # a quoted size counts as reproduced within this factor
 HOLDS, FAILS, OPEN = "holds", "does not hold", "cannot be told"
 CLAIMS = {
