@@ -9,6 +9,7 @@ spectral, and aim at a relative L2 error below TOLERANCE for each function.
 """
 
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 from numpy.polynomial import chebyshev
@@ -29,7 +30,9 @@ __all__ = [
 ]
 
 TOLERANCE = 1e-5
-CHUNK = 128  # functions solved together: few enough to stay in the processor's cache
+# Functions solved together. So few keep each matrix product below the size at which BLAS hands it
+# to threads, which spin, and wait long for each other whenever another program holds a core.
+CHUNK = 32
 
 # --------------------------------------------------------------------------------------------
 # Random input functions. Function i is the same whatever `count` is.
@@ -178,21 +181,26 @@ def solve_diffusion_reaction(
     source = _checked("source", source, 1, diffusion=diffusion, **{"times - 1": times - 1})
     m = source.shape[1]
 
-    def solve(f: np.ndarray, n: int) -> np.ndarray:
+    @cache
+    def eigenmodes(n: int) -> tuple[np.ndarray, ...]:
         nodes = chebyshev.chebpts2(n + 1)  # on [-1, 1], so d/dx is twice d/d(node)
         # Column j: the polynomial that is 1 at inner node j, and 0 at the others and the ends.
         basis = np.linalg.inv(chebyshev.chebvander(nodes, n))[:, 1:-1]
         u_xx = chebyshev.chebval(nodes[1:-1], chebyshev.chebder(basis, 2, scl=2)).T
         rates, to_nodes = (part.real for part in np.linalg.eig(diffusion * u_xx))
-        to_modes = np.linalg.inv(to_nodes)
         to_sensors = chebyshev.chebvander(np.linspace(-1, 1, m), n) @ basis @ to_nodes
-        f = f @ spline_matrix(m, (nodes[1:-1] + 1) / 2).T
+        spline = spline_matrix(m, (nodes[1:-1] + 1) / 2)
+        return rates, to_nodes, np.linalg.inv(to_nodes), to_sensors, spline
+
+    def solve(f: np.ndarray, n: int) -> np.ndarray:
+        rates, to_nodes, to_modes, to_sensors, spline = eigenmodes(n)
+        f = f @ spline.T
 
         def nonlinear(v: np.ndarray) -> np.ndarray:
             return (reaction * (v @ to_nodes.T) ** 2 + f) @ to_modes.T
 
         v = _etdrk4(np.zeros_like(f), rates, nonlinear, times, substeps=-(-n // (times - 1)))
-        return to_sensors @ v.transpose(0, 2, 1)
+        return (v.swapaxes(0, 1) @ to_sensors.T).transpose(1, 2, 0)  # a small product a time
 
     ladder = [48, 72, 108, 162, 243, 364, 546, 819, 1228]
     return _converged(solve, source, [resolution] if resolution else ladder)
@@ -255,7 +263,7 @@ def solve_poisson(
     u = np.zeros_like(f)
     step = 0.5  # the trapezoid rule in log s converges exponentially: this gives about 1e-8
     for s in np.exp(np.arange(2 * np.log(h) - 20, 1, step)):
-        smooth = (sines * np.exp(-s * k**2)) @ hats.T
+        smooth = np.einsum("ik,jk->ij", sines * np.exp(-s * k**2), hats)  # not by BLAS: see CHUNK
         u += smooth @ f @ (step * s * smooth.T)
     return u / conductivity
 
