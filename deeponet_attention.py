@@ -18,7 +18,8 @@ Operator Learning" (arXiv 2609.04407); docs/method.md says which values are the 
 Shapes:  N functions   m sensors   P points   d coordinates of a point
          p latent width   h heads   c_a input channels   c_u output channels
 JAX:     `jnp` is NumPy; `vmap(f)` applies f to each row; `grad(f)` differentiates f; `jit(f)`
-         compiles it. A `key` seeds one random draw, and `split` makes more keys from it.
+         compiles it. They take *pytrees*: arrays, nested in dicts, lists and tuples as you like.
+         A `key` seeds one random draw, and `split` makes more keys from it.
 
     python deeponet_attention.py --pde dr --variant 2 --depth 4
 """
@@ -30,8 +31,9 @@ import os
 import sys
 import tempfile
 import timeit
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from functools import lru_cache, partial
 from pathlib import Path
 from time import perf_counter
@@ -54,11 +56,13 @@ __all__ = [
     "exit_status", "write_atomically", "write_text",
 ]  # fmt: skip
 
-# 1. Layers ------------------------------------------------------------------------------------
+# 1. The classical DeepONet --------------------------------------------------------------------
 #
-# Parameters are plain dicts of arrays, and a layer is a pure function of them. Each `init_*`
-# makes the parameters for the function below it. Layers act on the last axis alone, so they
-# serve one vector or a whole sequence of tokens.
+#     u(x) = ⟨b(a), τ(x)⟩ + bias
+#
+# The *trunk* τ turns a point into the values of p basis functions. The *branch* b turns the m
+# readings into their p coefficients. Both are multilayer perceptrons (MLPs). Here and below,
+# parameters are plain dicts of arrays, and each `init_*` makes them for the function after it.
 
 Params = dict[str, Any]
 
@@ -70,33 +74,52 @@ def init_weights(key: Array, n_in: int, n_out: int) -> Array:
 
 def init_mlp(key: Array, sizes: Sequence[int], gain: float = 1.0) -> list[Params]:
     bias_key, *keys = jax.random.split(key, len(sizes))
-    weights = list(map(init_weights, keys, sizes[:-1], sizes[1:]))
+    weights = map(init_weights, keys, sizes[:-1], sizes[1:])
+    first, *rest = [{"w": w, "b": jnp.zeros(w.shape[1])} for w in weights]
     # With zero biases, every unit of the first layer would bend at the same place, the origin.
     # Random ones spread the bends over the inputs' range, and a gain makes them sharper.
     bias = jax.random.normal(bias_key, (sizes[1],)) / sizes[0] ** 0.5
-    first = {"w": gain * weights[0], "b": gain * bias}
-    return [first] + [{"w": w, "b": jnp.zeros(w.shape[1])} for w in weights[1:]]
+    return [{"w": gain * first["w"], "b": gain * bias}, *rest]
 
 
 def mlp(layers: list[Params], x: Array) -> Array:
-    """A multilayer perceptron: affine layers, with a GELU (a smooth ReLU) between them."""
+    """Affine layers on the last axis, with a GELU (a smooth ReLU) between them."""
     for layer in layers[:-1]:
         x = jax.nn.gelu(x @ layer["w"] + layer["b"])
     return x @ layers[-1]["w"] + layers[-1]["b"]
 
 
-def init_layer_norm(width: int) -> Params:
-    return {"gain": jnp.ones(width), "bias": jnp.zeros(width)}
+def init_trunk(key: Array, d: int, width: int, layers: int) -> list[Params]:
+    return init_mlp(key, [d] + [width] * layers, gain=2)
 
 
-def layer_norm(params: Params, x: Array) -> Array:
-    """LN: give each vector mean 0 and variance 1, then a learned gain and bias."""
-    x = x - x.mean(axis=-1, keepdims=True)
-    x = x * jax.lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + 1e-5)
-    return x * params["gain"] + params["bias"]
+def trunk(layers: list[Params], x: Array) -> Array:  # τ: (d,) in the unit box -> (p,)
+    return mlp(layers, 2 * x - 1)
+
+
+def dot_product(b: Array, tau: Array, bias: Array) -> Array:  # (p,), (p,), (c_u,) -> (c_u,)
+    """⟨b, τ⟩ + bias. Several outputs share out the p products."""
+    shares = jnp.array_split(b * tau, len(bias))
+    return jnp.array([share.sum() for share in shares]) + bias
+
+
+def init_deeponet(key: Array, m: int, d: int, width: int, layers: int = 3) -> Params:
+    keys = jax.random.split(key)
+    branch = init_mlp(keys[1], [m] + [width] * layers)
+    return {"trunk": init_trunk(keys[0], d, width, layers), "branch": branch, "bias": jnp.zeros(1)}
+
+
+def deeponet(params: Params, a: Array, x: Array) -> Array:  # (m, 1), (d,) -> (1,)
+    """Variant 1, whole."""
+    b = mlp(params["branch"], a.ravel())
+    return dot_product(b, trunk(params["trunk"], x), params["bias"])
 
 
 # 2. Attention ---------------------------------------------------------------------------------
+#
+# The branch must squeeze a into p numbers before it knows x, so every solution is a sum of the
+# same p basis functions. That suits neither a front that may stand anywhere, nor a rough source
+# whose effect is local. We would like each point to choose the sensors that it reads:
 #
 #     Attn(Q, K, V) = softmax(Q Kᵀ / √d_k) V
 #
@@ -104,53 +127,40 @@ def layer_norm(params: Params, x: Array) -> Array:
 # into weights that sum to 1, and the result is that weighted mean of the values (the rows of V).
 # The p channels are split among h heads of d_k = p / h, each with its own weights. A score is a
 # sum of d_k products: dividing by √d_k keeps it near 1, where the softmax still has a gradient.
-
-
-def attention(q: Array, k: Array, v: Array, heads: int) -> Array:
-    """(n, p), (m, p), (m, p) -> (n, p)"""
-    q, k, v = (x.reshape(len(x), heads, -1).swapaxes(0, 1) for x in (q, k, v))  # (h, ·, d_k)
-    d_k = q.shape[-1]
-    scores = (q / d_k**0.5) @ k.swapaxes(1, 2)  # (h, n, m)
-    largest = jax.lax.stop_gradient(scores).max(axis=-1, keepdims=True)
-    weights = jnp.exp(scores - largest)  # the shift prevents overflow, and cancels below
-    # The softmax divides the weights by their sum. A column of ones beside V yields that sum,
-    # and dividing last leaves far less for the physics loss to differentiate.
-    sums = weights @ jnp.concatenate([v, jnp.ones_like(v[..., :1])], axis=-1)  # (h, n, d_k + 1)
-    return jnp.concatenate(sums[..., :-1] / sums[..., -1:], axis=-1)
-
-
-def init_block(key: Array, width: int) -> Params:
-    # W_K starts as a copy of W_Q. A query then scores highest the tokens that resemble it,
-    # which are those near its own position: a good first guess for a PDE. W_V starts large,
-    # because a mean over many values is much smaller than the query that it is added to.
-    key_q, key_v = jax.random.split(key)
-    w_q, w_v = init_weights(key_q, width, width), 3 * init_weights(key_v, width, width)
-    return {"q": w_q, "k": w_q, "v": w_v, "norm": init_layer_norm(width)}
-
-
-def self_attention(block: Params, tokens: Array, heads: int) -> Array:  # (m, p) -> (m, p)
-    """Each of the tokens B reads all the others:  B <- LN(B + Attn(B W_Q, B W_K, B W_V))."""
-    q, k, v = tokens @ block["q"], tokens @ block["k"], tokens @ block["v"]
-    return layer_norm(block["norm"], tokens + attention(q, k, v, heads))
-
-
-def cross_attention(blocks: list[Params], z: Array, keys_values: list, heads: int) -> Array:
-    """One point's vector z, (p,), reads the tokens' keys and values, once in each block."""
-    for i, (block, (k, v)) in enumerate(zip(blocks, keys_values, strict=True)):
-        if i == 0:  # the paper's block adds what it reads to the projected query, not to z
-            q = z = z @ block["q"]
-        else:
-            q = layer_norm(block["norm"], z) @ block["q"]
-        z = z + attention(q[None], k, v, heads)[0]
-    return z
-
-
-# 3. Positional encodings ----------------------------------------------------------------------
 #
-# Attention ignores the order of its tokens, so each token and each query is told where it is,
-# by adding a fixed vector  γ(x) = (sin ω₁x, sin ω₂x, ..., cos ω₁x, cos ω₂x, ...).  Since
-# γ(x)·γ(x') = Σ cos ω(x - x'), the dot product of two such vectors measures their closeness.
-# An encoding is a (kind, number) pair for each coordinate, which chooses its frequencies ω.
+# PDEs are often solved by such means. Burgers' exact solution is one head (examples/cole_hopf.py):
+#
+#     u(x, t) = Σ_y softmax(-(x - y)² / 4νt - Φ(y) / 2ν) u₀(y),    with Φ(y) = ∫₀ʸ u₀
+
+
+def one_head(q: Array, k: Array, v: Array) -> Array:  # (n, d_k), (m, d_k), (m, d_k) -> (n, d_k)
+    d_k = q.shape[1]
+    return jax.nn.softmax(q @ k.T / d_k**0.5) @ v
+
+
+def one_head_fast(q: Array, k: Array, v: Array) -> Array:
+    """The same, dividing by the softmax's sum last: that leaves far less to differentiate."""
+    scores = q / q.shape[1] ** 0.5 @ k.T  # (n, m)
+    largest = jax.lax.stop_gradient(scores).max(axis=1, keepdims=True)
+    weights = jnp.exp(scores - largest)  # the shift prevents overflow, and cancels below
+    sums = jnp.inner(weights, jnp.vstack([v.T, jnp.ones_like(v[:, 0])]))  # the ones sum the weights
+    return sums[:, :-1] / sums[:, -1:]
+
+
+def attention(q: Array, k: Array, v: Array, heads: int, head: Callable = one_head) -> Array:
+    """(n, p), (m, p), (m, p) -> (n, p). Each head works on its own share of the channels."""
+    qs, ks, vs = (jnp.split(x, heads, axis=1) for x in (q, k, v))
+    return jnp.hstack(list(map(head, qs, ks, vs)))
+
+
+# 3. Positional encodings and tokens -----------------------------------------------------------
+#
+# Keys and values are made from *tokens*, one vector for each sensor. Attention ignores their
+# order, so each token and each query is told where it is, by adding a fixed vector
+# γ(x) = (sin ω₁x, sin ω₂x, ..., cos ω₁x, cos ω₂x, ...).  Since γ(x)·γ(x') = Σ cos ω(x - x'),
+# the dot product of two such vectors measures their closeness.
+
+Encoding = tuple[tuple[str, float], ...]  # for each coordinate, a (kind, number) that chooses ω
 
 
 def frequencies(kind: str, number: float, count: int) -> Array:  # (count,)
@@ -166,7 +176,7 @@ def frequencies(kind: str, number: float, count: int) -> Array:  # (count,)
     raise ValueError(f"no encoding is called {kind!r}: use vaswani, harmonics, cycles or waves")
 
 
-def positional_encoding(x: Array, width: int, encoding: tuple[tuple[str, float], ...]) -> Array:
+def positional_encoding(x: Array, width: int, encoding: Encoding) -> Array:
     """γ(x): (d,) in the unit box -> (width,). The pairs share the channels; the rest are 0."""
     if encoding and encoding[0][0] == "index":  # x becomes its node's number in a square grid
         side = encoding[0][1]
@@ -178,65 +188,117 @@ def positional_encoding(x: Array, width: int, encoding: tuple[tuple[str, float],
     return jnp.pad(gamma, (0, width - len(gamma)))
 
 
-# 4. Settings, and what a problem is -----------------------------------------------------------
+def init_tokens(embed_key: Array, ffn_key: Array, c_a: int, width: int) -> Params:
+    embed = init_mlp(embed_key, [c_a, width])
+    return {"embed": embed, "token_ffn": init_mlp(ffn_key, [width, width, width])}
+
+
+def tokenise(params: Params, a: Array, sensors: Array, encoding: Encoding, b: Any = 0.0) -> Array:
+    """(m, c_a) readings at `sensors` in the unit box -> (m, p). Variant 4 adds its branch, b."""
+    embedded = mlp(params["embed"], a) + b
+    width = embedded.shape[1]
+    gamma = jax.vmap(lambda x: positional_encoding(x, width, encoding))(sensors)
+    return mlp(params["token_ffn"], embedded) + gamma
+
+
+# 4. A DeepONet with cross-attention -----------------------------------------------------------
 #
-# Two records describe a run. `Config` holds the choices that are ours to make; each of its
-# fields is also a command-line flag. `Problem` holds the facts of one PDE. The model and its
-# training never ask which PDE they have, so a new one needs only a new `Problem`.
+#     Q = (τ(x) + γ(x)) W_Q,    z = Q + Attn(Q, B W_K, B W_V),    u(x) = MLP(LN(z))
+#
+# The point asks, and the tokens B answer: that is *cross*-attention. Further blocks ask again,
+# each refining z. Points never attend to each other, so u(x) is a function of x alone, and can
+# be differentiated by it.
 
 
-def setting(text: str, *choices: object) -> Any:
-    return field(metadata={"help": text, "choices": choices or None})
+def init_layer_norm(width: int) -> Params:
+    return {"gain": jnp.ones(width), "bias": jnp.zeros(width)}
 
 
-@dataclass(frozen=True)
-class Config:
-    pde: str = setting("diffusion-reaction, Burgers or Poisson", "dr", "burgers", "poisson")
-    variant: int = setting("the architecture; 1 is the classical DeepONet", 1, 2, 3, 4, 5)
-    loss: str = setting("learn from reference solutions, or from the PDE", "data", "physics")
-    depth: int = setting("cross-attention blocks, in variants 2, 4 and 5")
-    preset: str = setting("the source of each setting that is not given", "cpu", "paper")
-    width: int = setting("the latent width p")
-    heads: int = setting("attention heads h; must divide the width")
-    layers: int = setting("layers in the trunk, and in the MLP over all readings")
-    encoding: str = setting("the positional encodings", "paper", "tuned")
-    max_cycles: int = setting("cycles over the domain of an encoding's fastest wave")
-    train_functions: int = setting("input functions in the training set")
-    functions: int = setting("functions drawn at each step")
-    points: int = setting("points drawn for each of those functions")
-    steps: int = setting("training steps")
-    optimizer: str = setting("the optimiser", "adam", "muon")
-    learning_rate: float = setting("the peak learning rate")
-    condition_weight: float = setting("weight of the initial and boundary terms (physics loss)")
+def layer_norm(params: Params, x: Array) -> Array:
+    """LN: give each vector mean 0 and variance 1, then a learned gain and bias."""
+    x = x - x.mean(axis=-1, keepdims=True)
+    x = x * jax.lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + 1e-5)
+    return x * params["gain"] + params["bias"]
 
 
-Field = Callable[[Array], Array]  # a function of one point, such as u: (d,) -> (c_u,)
-Mismatch = Callable[[Field, Array, Array], Array]  # (u, a, point) -> 0 where u is right
+def init_block(key: Array, width: int) -> Params:
+    # W_K starts as a copy of W_Q. A query then scores highest the tokens that resemble it,
+    # which are those near its own position: a good first guess for a PDE. W_V starts large,
+    # because a mean over many values is much smaller than the query that it is added to.
+    key_q, key_v = jax.random.split(key)
+    w_q = init_weights(key_q, width, width)
+    w_v = 3 * init_weights(key_v, width, width)
+    return {"q": w_q, "k": w_q, "v": w_v, "norm": init_layer_norm(width)}
 
 
-@dataclass(frozen=True, eq=False)
-class Problem:
-    sensors: np.ndarray  # (m, coordinates of a sensor): where the input function is read
-    box: np.ndarray  # (2, d): the lower and upper corners of the domain
-    token_encoding: tuple[tuple[str, float], ...]
-    query_encoding: tuple[tuple[str, float], ...]
-    input_channels: int = 1
-    output_channels: int = 1
-    residual: Mismatch | None = None  # the PDE; only the physics loss needs it
-    conditions: Mapping[str, Mismatch] = field(default_factory=dict)  # initial, boundary, ...
-    constrain: Callable | None = None  # (output, a, point) -> u: builds a condition in exactly
-    output_scale: float = 1.0  # the rough size of u, for a loss that may not look at solutions
-    readout_norm: bool = True  # an LN before the last MLP
-    coordinates: Sequence[str] = ("x", "y", "z")  # names, for figures
+def init_cross_attention(keys: Array, width: int) -> list[Params]:  # a block for each key
+    blocks = [init_block(key, width) for key in keys]
+    del blocks[0]["norm"]  # the first block takes its query as it comes
+    return blocks
+
+
+def keys_and_values(blocks: list[Params], tokens: Array) -> list[tuple[Array, Array]]:
+    """The half of each block that does not depend on the point, and so serves all points."""
+    return [(tokens @ block["k"], tokens @ block["v"]) for block in blocks]
+
+
+def cross_attention(blocks: list[Params], z: Array, keys_values: list, heads: int) -> Array:
+    """One point's vector z, (p,), reads the tokens' keys and values, once in each block."""
+    for i, (block, (k, v)) in enumerate(zip(blocks, keys_values, strict=True)):
+        if i == 0:  # the paper's block adds what it reads to the projected query, not to z
+            q = z = z @ block["q"]
+        else:
+            q = layer_norm(block["norm"], z) @ block["q"]
+        z = z + attention(q[None], k, v, heads, one_head_fast)[0]
+    return z
+
+
+def init_read_out(key: Array, width: int, c_u: int, norm: bool = True) -> Params:
+    params: Params = {"readout": init_mlp(key, [width, width, c_u])}
+    if norm:
+        params["readout_norm"] = init_layer_norm(width)
+    return params
+
+
+def read_out(params: Params, z: Array) -> Array:  # (p,) -> (c_u,)
+    if "readout_norm" in params:
+        z = layer_norm(params["readout_norm"], z)
+    return mlp(params["readout"], z)
+
+
+def init_attention_deeponet(key: Array, d: int, width: int, depth: int = 1) -> Params:
+    keys = jax.random.split(key, 4 + depth)
+    params = init_tokens(keys[0], keys[1], 1, width) | init_read_out(keys[2], width, 1)
+    params["trunk"] = init_trunk(keys[3], d, width, layers=3)
+    params["cross"] = init_cross_attention(keys[4:], width)
+    return params
+
+
+def attention_deeponet(
+    params: Params, a: Array, x: Array, sensors: Array, encoding: Encoding, heads: int
+) -> Array:  # (m, 1), (d,) -> (1,)
+    """Variant 2, whole."""
+    keys_values = keys_and_values(params["cross"], tokenise(params, a, sensors, encoding))
+    tau = trunk(params["trunk"], x)
+    z = tau + positional_encoding(x, len(tau), encoding)
+    return read_out(params, cross_attention(params["cross"], z, keys_values, heads))
 
 
 # 5. The five variants -------------------------------------------------------------------------
 #
-# A model has two halves. `encode` runs once for each input function, and `decode` once for
-# each point. With a dot product, the whole function must fit into one vector b(a), the same
-# for every point:  u(x) = ⟨b(a), τ(x)⟩ + bias,  where τ is the trunk. With cross-attention
-# each sensor keeps a token, and each point chooses which of them to read. Points never attend
-# to each other, so u(x) is a function of x alone, and can be differentiated by it.
+# A token knows one reading, but Burgers' keys need Φ, an integral over many. Variant 4 therefore
+# adds the branch's summary of a to each token, and variant 5 lets the tokens read each other.
+# Variant 3 does that too, but keeps the dot product. A table of switches makes all five from the
+# pieces above, in two halves: `encode` runs once for each function, `decode` once for each point.
+#
+# Two records say the rest. `Config` holds the choices that are ours to make; each of its fields
+# is also a command-line flag. `Problem` holds the facts of one PDE.
+
+
+def self_attention(block: Params, tokens: Array, heads: int) -> Array:  # (m, p) -> (m, p)
+    """Each of the tokens B reads all the others:  B <- LN(B + Attn(B W_Q, B W_K, B W_V))."""
+    q, k, v = tokens @ block["q"], tokens @ block["k"], tokens @ block["v"]
+    return layer_norm(block["norm"], tokens + attention(q, k, v, heads, one_head_fast))
 
 
 class Parts(NamedTuple):
@@ -255,71 +317,55 @@ VARIANTS = {
 }  # fmt: skip
 
 
-def encode(params: Params, config: Config, problem: Problem, a: Array) -> Any:  # a: (m, c_a)
-    """The context: all that `decode` needs of a. One p-vector, or each block's keys and values."""
-    parts = VARIANTS[config.variant]
-    branch = mlp(params["branch"], a.ravel()) if parts.branch else 0.0  # (p,)
-    if not parts.tokens:
-        return branch
-
-    extent = np.ptp(problem.sensors, axis=0)  # γ takes positions from 0 to 1
-    sensors = (problem.sensors - problem.sensors.min(axis=0)) / np.where(extent, extent, 1)
-    gamma = jax.vmap(lambda x: positional_encoding(x, config.width, problem.token_encoding))
-    tokens = mlp(params["token_ffn"], mlp(params["embed"], a) + branch)  # (m, p)
-    tokens = tokens + gamma(jnp.asarray(sensors, a.dtype))
-    if parts.self_attention:
-        tokens = self_attention(params["self"], tokens, config.heads)
-    if parts.cross_attention:
-        return [(tokens @ block["k"], tokens @ block["v"]) for block in params["cross"]]
-    return tokens.mean(axis=0)
+def setting(text: str, *choices: object, default: Any = MISSING) -> Any:
+    return field(default=default, metadata={"help": text, "choices": choices or None})
 
 
-def decode(params: Params, config: Config, problem: Problem, context: Any, x: Array) -> Array:
-    """The output at one point of the unit box: (d,) -> (c_u,)."""
-    trunk = mlp(params["trunk"], 2 * x - 1)  # (p,)
-    if not VARIANTS[config.variant].cross_attention:  # each output has its share of the p terms
-        b, tau = (jnp.array_split(v, problem.output_channels) for v in (context, trunk))
-        return jnp.stack(list(map(jnp.dot, b, tau))) + params["bias"]
-
-    z = trunk + positional_encoding(x, config.width, problem.query_encoding)
-    z = cross_attention(params["cross"], z, context, config.heads)
-    if problem.readout_norm:
-        z = layer_norm(params["readout_norm"], z)
-    return mlp(params["readout"], z)
-
-
-def init_params(key: Array, config: Config, problem: Problem) -> Params:
-    parts, p, hidden = VARIANTS[config.variant], config.width, [config.width] * config.layers
-    m, d = len(problem.sensors), problem.box.shape[1]
-    c_a, c_u = problem.input_channels, problem.output_channels
-    keys = jax.random.split(key, 6 + config.depth)
-    params: Params = {"trunk": init_mlp(keys[0], [d, *hidden], gain=2)}
-    if parts.branch:
-        params["branch"] = init_mlp(keys[1], [m * c_a, *hidden])
-    if parts.tokens:
-        params["embed"] = init_mlp(keys[2], [c_a, p])
-        params["token_ffn"] = init_mlp(keys[3], [p, p, p])
-    if parts.self_attention:
-        params["self"] = init_block(keys[4], p)
-    if parts.cross_attention:
-        params["cross"] = [init_block(key, p) for key in keys[6:]]
-        del params["cross"][0]["norm"]  # the first block takes its query as it comes
-        params["readout"] = init_mlp(keys[5], [p, p, c_u])
-        if problem.readout_norm:
-            params["readout_norm"] = init_layer_norm(p)
-    else:
-        params["bias"] = jnp.zeros(c_u)
-    return params
+@dataclass(frozen=True)
+class Config:  # A saved file that lacks a setting gets its default, so no default may ever change.
+    pde: str = setting("the problem", "dr", "burgers", "poisson", default="dr")
+    variant: int = setting("the architecture; 1 is the classical DeepONet", *VARIANTS, default=2)
+    loss: str = setting("learn from solutions, or from the PDE", "data", "physics", default="data")
+    depth: int = setting("cross-attention blocks, in variants 2, 4 and 5", default=1)
+    preset: str = setting("the source of the settings not given", "cpu", "paper", default="cpu")
+    width: int = setting("the latent width p", default=32)
+    heads: int = setting("attention heads h; must divide the width", default=2)
+    layers: int = setting("layers in the trunk, and in the branch", default=3)
+    encoding: str = setting("the positional encodings", "paper", "tuned", default="tuned")
+    max_cycles: int = setting("cycles over the domain of an encoding's fastest wave", default=3)
+    train_functions: int = setting("input functions in the training set", default=5000)
+    functions: int = setting("functions drawn at each step", default=8)
+    points: int = setting("points drawn for each of those functions", default=48)
+    steps: int = setting("training steps", default=22_000)
+    optimizer: str = setting("the optimiser", "adam", "muon", default="muon")
+    learning_rate: float = setting("the peak learning rate", default=4e-3)
+    condition_weight: float = setting("weight of the initial and boundary terms", default=1.0)
 
 
-# 6. A model, in physical units ----------------------------------------------------------------
-#
-# A network learns best from numbers near 1, but a PDE is stated in units of its own. A `Model`
-# is the parameters together with the scales that lead from one to the other.
+Field = Callable[[Array], Array]  # a function of one point, such as u: (d,) -> (c_u,)
+Mismatch = Callable[[Field, Array, Array], Array]  # (u, a, point) -> 0 where u is right
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    sensors: np.ndarray  # (m, coordinates of a sensor): where the input function is read
+    box: np.ndarray  # (2, d): the lower and upper corners of the domain
+    token_encoding: Encoding
+    query_encoding: Encoding
+    input_channels: int = 1
+    output_channels: int = 1
+    residual: Mismatch | None = None  # the PDE; only the physics loss needs it
+    conditions: Mapping[str, Mismatch] = field(default_factory=dict)  # initial, boundary, ...
+    constrain: Callable | None = None  # (output, a, point) -> u: builds a condition in exactly
+    output_scale: float = 1.0  # the rough size of u, for a loss that may not look at solutions
+    readout_norm: bool = True  # an LN before the last MLP
+    coordinates: Sequence[str] = ("x", "y", "z")  # names, for figures
 
 
 class Scale(NamedTuple):
-    shift: tuple[float, ...]  # one for each channel
+    """A network learns best from numbers near 1, but a PDE is stated in units of its own."""
+
+    shift: tuple[float, ...]  # one for each channel or coordinate
     size: tuple[float, ...]
 
     def standardise(self, x: Any) -> Any:
@@ -329,9 +375,61 @@ class Scale(NamedTuple):
         return x * np.array(self.size) + np.array(self.shift)
 
 
+def unit_box(points: np.ndarray) -> Scale:
+    """The scale under which each coordinate of these (n, d) points runs from 0 to 1."""
+    points = np.asarray(points, float)
+    extent = np.ptp(points, axis=0)
+    return Scale(tuple(points.min(axis=0)), tuple(np.where(extent > 0, extent, 1)))
+
+
+def init_params(key: Array, config: Config, problem: Problem) -> Params:
+    parts, p = VARIANTS[config.variant], config.width
+    c_a, c_u = problem.input_channels, problem.output_channels
+    keys = jax.random.split(key, 6 + config.depth)
+    params: Params = {"trunk": init_trunk(keys[0], problem.box.shape[1], p, config.layers)}
+    if parts.branch:
+        params["branch"] = init_mlp(keys[1], [len(problem.sensors) * c_a] + [p] * config.layers)
+    if parts.tokens:
+        params |= init_tokens(keys[2], keys[3], c_a, p)
+    if parts.self_attention:
+        params["self"] = init_block(keys[4], p)
+    if parts.cross_attention:
+        params["cross"] = init_cross_attention(keys[6:], p)
+        params |= init_read_out(keys[5], p, c_u, problem.readout_norm)
+    else:
+        params["bias"] = jnp.zeros(c_u)
+    return params
+
+
+def encode(params: Params, config: Config, problem: Problem, a: Array) -> Any:  # a: (m, c_a)
+    """The context: all that `decode` needs of a. One p-vector, or each block's keys and values."""
+    parts = VARIANTS[config.variant]
+    b = mlp(params["branch"], a.ravel()) if parts.branch else 0.0
+    if not parts.tokens:
+        return b
+    sensors = unit_box(problem.sensors).standardise(problem.sensors)
+    tokens = tokenise(params, a, jnp.asarray(sensors, a.dtype), problem.token_encoding, b)
+    if parts.self_attention:
+        tokens = self_attention(params["self"], tokens, config.heads)
+    if parts.cross_attention:
+        return keys_and_values(params["cross"], tokens)
+    return tokens.mean(axis=0)
+
+
+def decode(params: Params, config: Config, problem: Problem, context: Any, x: Array) -> Array:
+    """The output at one point of the unit box: (d,) -> (c_u,)."""
+    tau = trunk(params["trunk"], x)
+    if not VARIANTS[config.variant].cross_attention:
+        return dot_product(context, tau, params["bias"])
+    z = tau + positional_encoding(x, config.width, problem.query_encoding)
+    return read_out(params, cross_attention(params["cross"], z, context, config.heads))
+
+
 @jax.tree_util.register_dataclass  # `jit` and `grad` see the parameters; the rest is constant
 @dataclass(frozen=True, eq=False)
 class Model:
+    """The parameters, with the scales that lead from physical units to theirs."""
+
     params: Params
     config: Config = field(metadata={"static": True})
     problem: Problem = field(metadata={"static": True})
@@ -350,8 +448,9 @@ def network(model: Model, a: Array) -> Field:
         output = decode(params, config, problem, context, x.astype(dtype))
         if problem.constrain is None:
             return output
-        physical = model.u_scale.restore(output), model.a_scale.restore(a), model.x_scale.restore(x)
-        return model.u_scale.standardise(problem.constrain(*physical))
+        output = model.u_scale.restore(output)
+        output = problem.constrain(output, model.a_scale.restore(a), model.x_scale.restore(x))
+        return model.u_scale.standardise(output)
 
     return u
 
@@ -370,7 +469,7 @@ def apply(model: Model, a: Array, points: Array) -> Array:
     return jax.lax.map(solution(model, a), points, batch_size=1 + 2**22 // numbers_per_point)
 
 
-# 7. The three problems ------------------------------------------------------------------------
+# 6. The three problems ------------------------------------------------------------------------
 #
 # A residual is the PDE with all terms moved to one side, so it is zero for the true solution.
 # A condition is written likewise; it is handed a random point, and moves it to where it applies.
@@ -384,12 +483,14 @@ def derivatives(u: "Field", point: Array) -> tuple[Array, list[Array], list[Arra
     """u, [∂u/∂x_i] and [∂²u/∂x_i²] at a point. Under `jit`, those left unused cost nothing."""
     axes = jnp.eye(len(point), dtype=point.dtype)
 
-    def value_and_slopes(x: Array) -> tuple[Array, list[Array]]:
-        value, along = jax.linearize(u, x)  # along(v) is the derivative in the direction v
-        return value, [along(axis) for axis in axes]
+    def slopes(x: Array) -> tuple[list[Array], Array]:
+        value, along = jax.linearize(u, x)  # along(v) is u's derivative in the direction v
+        return [along(axis) for axis in axes], value
 
-    (value, slopes), along = jax.linearize(value_and_slopes, point)  # the slopes' own slopes
-    return value, slopes, [along(axis)[1][i] for i, axis in enumerate(axes)]
+    # Linearising again gives the slopes' own slopes. Of those along axis i, we want the i-th.
+    first, along, value = jax.linearize(slopes, point, has_aux=True)
+    second = [along(axis)[i] for i, axis in enumerate(axes)]
+    return value, first, second
 
 
 def interpolate(grid: Array, point: Array) -> Array:
@@ -414,7 +515,8 @@ def diffusion_reaction(config: Config) -> Problem:
     def boundary(u: Field, a: Array, point: Array) -> Array:
         return u(point.at[0].set(jnp.round(point[0])))  # the nearer end
 
-    tuned, vaswani = (("waves", config.max_cycles), ("waves", 1)), (("vaswani", 1),)
+    tuned = (("waves", config.max_cycles), ("waves", 1))
+    vaswani = (("vaswani", 1),)
     return Problem(
         sensors=unit_grid(100),
         box=UNIT_SQUARE,
@@ -465,10 +567,12 @@ def poisson(config: Config) -> Problem:
         return 0.01 * (u_xx + u_yy) + interpolate(a.reshape(32, 32), point)
 
     def boundary(u: Field, a: Array, point: Array) -> Array:
-        along, side = point[0], jnp.floor(4 * point[1]).astype(int)  # one of the four sides
+        along = point[0]
+        side = jnp.floor(4 * point[1]).astype(int)  # one of the four
         return u(jnp.array([[0, along], [1, along], [along, 0], [along, 1]])[side])
 
-    tuned, index = (("waves", config.max_cycles),) * 2, (("index", 32),)
+    tuned = (("waves", config.max_cycles),) * 2
+    index = (("index", 32),)
     # A node's number has no derivative, so the paper's physics models encode x and y instead.
     query = index if config.loss == "data" else (("cycles", config.max_cycles),) * 2
     return Problem(
@@ -482,13 +586,33 @@ def poisson(config: Config) -> Problem:
     )
 
 
-# 8. Grouped sampling, and the two losses ------------------------------------------------------
-#
-# A step draws a few functions, and many points for each. The encoder then runs once for a
-# function, not once for a point. Each loss is a dict of named terms:
+# 7. The two losses ----------------------------------------------------------------------------
 #
 #     data:     mean (u - reference)²
 #     physics:  mean residual²  +  mean condition², for each condition
+#
+# Each is a sum of named terms, and each term is the mean square of a *mismatch* at some points.
+# A step draws a few functions, and many points for each ("grouped sampling"), so the encoder
+# runs once for a function, not once for a point.
+
+
+def data_mismatches(u: Field, points: Array, values: Array) -> dict[str, Array]:
+    """(P, d), (P, c_u) -> (P, c_u), scaled so that the loss is a mean over the channels too."""
+    return {"data": (jax.vmap(u)(points) - values) / values.shape[1] ** 0.5}
+
+
+def physics_mismatches(
+    u: Field, a: Array, residual: Any, conditions: Mapping[str, Mismatch], points: Array, count: int
+) -> dict[str, Array]:
+    """The residual at the first `count` points, and each condition at the rest."""
+    terms = {"residual": jax.vmap(partial(residual, u, a))(points[:count])}
+    for name, condition in conditions.items():
+        terms[name] = jax.vmap(partial(condition, u, a))(points[count:])
+    return terms
+
+
+def mean_squares(terms: dict[str, Array]) -> dict[str, Array]:
+    return {name: jnp.sum(r**2) / len(r) for name, r in terms.items()}
 
 
 class Data(NamedTuple):
@@ -497,41 +621,38 @@ class Data(NamedTuple):
     values: Any = None  # (N, P, c_u). The physics loss needs neither points nor values.
 
 
-def data_loss(model: Model, data: Data, i: Array, key: Array) -> dict[str, Array]:
-    """The loss of function i, at some of the points where its solution is known."""
-    j = jax.random.randint(key, (model.config.points,), 0, data.values.shape[1])
-    points = data.points[j] if data.points.ndim == 2 else data.points[i, j]
-    u = network(model, data.inputs[i])
-    return {"data": jnp.mean((jax.vmap(u)(points) - data.values[i, j]) ** 2)}
+def mismatches(model: Model, data: Data, i: Array, key: Array, count: int) -> dict[str, Array]:
+    """Those of function i, at `count` random points. `data` is standardised."""
+    problem = model.problem
+    if model.config.loss == "data":  # at points where the solution is known
+        j = jax.random.randint(key, (count,), 0, data.values.shape[1])
+        points = data.points[j] if data.points.ndim == 2 else data.points[i, j]
+        return data_mismatches(network(model, data.inputs[i]), points, data.values[i, j])
 
-
-def physics_loss(model: Model, data: Data, i: Array, key: Array) -> dict[str, Array]:
-    """The loss of function i, at fresh points anywhere in the domain."""
-    problem, count = model.problem, model.config.points
-    a = model.a_scale.restore(data.inputs[i])
-    u = solution(model, a)
     few = max(1, count // 4)  # an edge needs fewer points than the interior
     points = model.x_scale.restore(jax.random.uniform(key, (count + few, problem.box.shape[1])))
+    a = model.a_scale.restore(data.inputs[i])
+    u = solution(model, a)
+    return physics_mismatches(u, a, problem.residual, problem.conditions, points, count)
 
-    def mean_square(mismatch: Any, points: Array) -> Array:
-        return jnp.sum(jax.vmap(lambda point: mismatch(u, a, point))(points) ** 2) / len(points)
 
-    terms = {name: mean_square(c, points[count:]) for name, c in problem.conditions.items()}
-    return {"residual": mean_square(problem.residual, points[:count]), **terms}
+def weight(model: Model, term: str) -> float:
+    return model.config.condition_weight if term in model.problem.conditions else 1.0
 
 
 def batch_loss(model: Model, data: Data, key: Array) -> tuple[Array, dict[str, Array]]:
-    """One step's total loss, and its terms. `data` is standardised."""
+    """One step's total loss, and its terms."""
+
+    def one_function(i: Array, key: Array) -> dict[str, Array]:
+        return mean_squares(mismatches(model, data, i, key, model.config.points))
+
     keys = jax.random.split(key, model.config.functions + 1)
     drawn = jax.random.randint(keys[0], (model.config.functions,), 0, len(data.inputs))
-    loss = data_loss if model.config.loss == "data" else physics_loss
-    each = jax.vmap(partial(loss, model, data))(drawn, keys[1:])  # each term, for each function
-    terms = {name: values.mean() for name, values in each.items()}
-    weights = dict.fromkeys(model.problem.conditions, model.config.condition_weight)
-    return jnp.array([weights.get(name, 1) * terms[name] for name in terms]).sum(), terms
+    terms = jax.tree.map(jnp.mean, jax.vmap(one_function)(drawn, keys[1:]))
+    return jnp.array([weight(model, name) * terms[name] for name in terms]).sum(), terms
 
 
-# 9. Training and scoring ----------------------------------------------------------------------
+# 8. Training, scoring, and a first run --------------------------------------------------------
 #
 # One compiled call takes many steps of gradient descent. A step's randomness depends only on
 # the seed and the step's number, so a run that is stopped and resumed ends on the same
@@ -586,6 +707,22 @@ def relative_errors(predicted: np.ndarray, reference: np.ndarray) -> np.ndarray:
     return np.linalg.norm(predicted - reference, axis=1) / np.where(size > 0, size, 1)
 
 
+def first_run(steps: int = 2000) -> float:
+    """Learn diffusion-reaction from its PDE alone, and return the mean held-out error."""
+    config = Config(loss="physics", points=16, steps=steps)
+    problem = diffusion_reaction(config)
+    init_key, key = jax.random.split(jax.random.key(0))
+    as_is = Scale((0.0,), (1.0,))  # this problem's numbers are near 1 already
+    model = Model(init_params(init_key, config, problem), config, problem, as_is, as_is, as_is)
+
+    data = Data(*solvers.data_set("dr", stream=0, count=1000, solved=False))
+    model = train(init_state(model, data, key), data, key, steps).model
+
+    inputs, points, values = solvers.data_set("dr", stream=1, count=20)
+    predicted = np.array([apply(model, a, points) for a in inputs])
+    return relative_errors(predicted, values).mean()
+
+
 # ==============================================================================================
 # The tutorial ends here. What follows runs it: presets, data, checkpoints and the command line.
 # ==============================================================================================
@@ -621,8 +758,9 @@ def configure(**settings: Any) -> Config:
     for name, value in given.items():
         if name not in known:
             raise ValueError(f"no setting is called {name}; choose from {', '.join(known)}")
-        flag, kind = "--" + name.replace("_", "-"), known[name].type
-        if (choices := known[name].metadata["choices"]) and value not in choices:
+        flag = "--" + name.replace("_", "-")
+        kind, choices = known[name].type, known[name].metadata["choices"]
+        if choices and value not in choices:
             raise ValueError(f"{flag} must be one of {choices}, not {value!r}")
         if kind is not str and not (isinstance(value, (int, kind)) and 0 < value < 2**31):
             raise ValueError(f"{flag} must be a positive {kind.__name__} below 2^31, not {value!r}")
@@ -671,7 +809,7 @@ def checked(problem: Problem, data: Data) -> Data:
     each = (len(inputs),) if np.ndim(data.points) == 3 else ()
     points = _as_array("points", data.points, *each, "P", problem.box.shape[1])
     if side := dict(problem.query_encoding).get("index"):
-        node = (points - problem.box[0]) / np.ptp(problem.box, axis=0) * (side - 1)
+        node = unit_box(problem.box).standardise(points) * (side - 1)
         if np.abs(node - np.clip(np.round(node), 0, side - 1)).max() > 1e-3:
             raise ValueError("this model is defined on its grid only: train with --encoding tuned")
     if data.values is None:
@@ -680,12 +818,30 @@ def checked(problem: Problem, data: Data) -> Data:
     return Data(inputs, points, _as_array("values", data.values, *shape))
 
 
-def predict(model: Model, inputs: Any, points: Any) -> np.ndarray:
-    """(N, m, c_a), (P, d) or (N, P, d) -> (N, P, c_u). Single channels may go without an axis."""
+def data_loss(model: Model, data: Data, i: Array, key: Array) -> dict[str, Array]:
+    """The data loss of function i alone, whichever loss the model trains with."""
+    model = replace(model, config=replace(model.config, loss="data"))
+    return mean_squares(mismatches(model, data, i, key, model.config.points))
+
+
+def physics_loss(model: Model, data: Data, i: Array, key: Array) -> dict[str, Array]:
+    """Likewise the physics loss."""
+    model = replace(model, config=replace(model.config, loss="physics"))
+    return mean_squares(mismatches(model, data, i, key, model.config.points))
+
+
+def for_each_function(function: Callable, model: Model, inputs: Any, points: Any) -> np.ndarray:
+    """Check the arrays, then call `function(model, a, points)` for each a of the inputs."""
     a, x, _ = checked(model.problem, Data(inputs, np.asarray(points)))
     x = np.broadcast_to(x.astype(float), (len(a), *x.shape[-2:]))
     with jax.enable_x64(True):  # for the scaling, so that an offset in the data costs no digits
-        u = np.stack([apply(model, a[i].astype(float), x[i]) for i in range(len(a))], dtype=float)
+        rows = [function(model, a[i].astype(float), x[i]) for i in range(len(a))]
+    return np.stack(rows, dtype=float)
+
+
+def predict(model: Model, inputs: Any, points: Any) -> np.ndarray:
+    """(N, m, c_a), (P, d) or (N, P, d) -> (N, P, c_u). Single channels may go without an axis."""
+    u = for_each_function(apply, model, inputs, points)
     return u[..., 0] if np.ndim(inputs) == 2 and u.shape[-1] == 1 else u
 
 
@@ -701,14 +857,14 @@ def _prepare(config: Config, task: Task, key: Array) -> tuple[Model, Data]:
         rows = map(scale.standardise, x)
         return jnp.asarray(np.fromiter(rows, np.dtype((np.float32, x.shape[1:])), len(x)))
 
-    problem, data, c_u = task.problem, task.train, task.problem.output_channels
-    low, high = problem.box.astype(float)
+    problem, data, _ = task
     a_scale = fit(data.inputs)
-    x_scale = Scale(tuple(low), tuple(np.where(high > low, high - low, 1)))
+    x_scale = unit_box(problem.box)
     if config.loss == "data":
         u_scale = fit(data.values)
         data = Data(*map(on_device, (a_scale, x_scale, u_scale), data))
     else:
+        c_u = problem.output_channels
         u_scale = Scale((0.0,) * c_u, (float(problem.output_scale),) * c_u)
         data = Data(on_device(a_scale, data.inputs))
     params = init_params(key, config, problem)
@@ -745,32 +901,67 @@ def _named(tree: Any, prefix: str) -> dict[str, Any]:
 
 
 def _save(path: Path, state: State, record: dict[str, Any]) -> None:
-    model, problem = state.model, state.model.problem
-    meta = record | dict(format=FORMAT, config=asdict(model.config), problem=_describe(problem))
-    meta["constrained"] = problem.constrain is not None
-    meta["scales"] = [model.a_scale, model.x_scale, model.u_scale]
+    model = state.model
+    meta = record | {
+        "format": FORMAT,
+        "config": asdict(model.config),
+        "problem": _describe(model.problem),
+        "constrained": model.problem.constrain is not None,
+        "scales": [model.a_scale, model.x_scale, model.u_scale],
+    }
     write_atomically(path, partial(np.savez, meta=json.dumps(meta), **_named(state, "state")))
 
 
-def _read(path: Path, template: Any = None, prefix: str = "state") -> tuple[dict[str, Any], Any]:
-    """A checkpoint's description, and its arrays, nested as those of `template` are."""
+def _saved_config(path: Path, saved: dict[str, Any]) -> Config:
+    """The settings in a checkpoint or a result. Those that it lacks take their defaults."""
+    if saved["format"] > FORMAT or not saved["config"].keys() <= asdict(Config()).keys():
+        raise ValueError(f"{path} was saved by a newer release: upgrade to read it")
+    return Config(**saved["config"])
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """A checkpoint's description, and its arrays by name."""
     with path.open("rb") as file:
         try:
-            archive = np.load(file, allow_pickle=False)
-            meta = json.loads(archive["meta"].item())
-            if meta["format"] == FORMAT and meta.keys() >= {"config", "problem", "scales"}:
-                wanted = _named(template, prefix).items()
-                arrays = [jnp.asarray(archive[name].reshape(x.shape)) for name, x in wanted]
-                return meta, jax.tree.unflatten(jax.tree.structure(template), arrays)
+            arrays = dict(np.load(file, allow_pickle=False))
+            meta = json.loads(arrays.pop("meta").item())
+            if meta["format"] <= FORMAT:
+                meta["scales"] = [Scale(*map(tuple, scale)) for scale in meta["scales"]]
         except Exception as error:  # zipfile, NumPy and json each have their own ways to fail
             raise ValueError(f"{path} is cut short, or is no checkpoint: move it away") from error
-    raise ValueError(f"{path} is not a checkpoint of format {FORMAT}; it may need a newer release")
+    return meta | {"config": _saved_config(path, meta)}, arrays
+
+
+def _restore(path: Path, arrays: dict[str, Any], template: Any, prefix: str) -> Any:
+    """The arrays, nested as those of `template` are."""
+    wanted = _named(template, prefix)
+    for name, x in wanted.items():
+        if name not in arrays or arrays[name].shape != x.shape:
+            raise ValueError(f"{path} has no {name} of shape {x.shape}: was the model edited?")
+    leaves = [jnp.asarray(arrays[name]) for name in wanted]
+    return jax.tree.unflatten(jax.tree.structure(template), leaves)
+
+
+def _resume(path: Path, arrays: dict[str, Any], fresh: State) -> State:
+    """Optax's names for its state vary by version, so each moment is found by its parameter."""
+    moments = defaultdict(list)
+    for name, x in arrays.items():
+        if name.startswith("state/optimizer/"):
+            moments[name.partition("/params/")[2]].append(x)
+    renamed = {}
+    for name, x in _named(fresh.optimizer, "state/optimizer").items():
+        parameter = name.partition("/params/")[2]
+        if not parameter:  # a count of the steps, or a constant
+            renamed[name] = arrays["state/step"].astype(x.dtype) if x.dtype.kind == "i" else x
+        elif moments[parameter]:
+            renamed[name] = moments[parameter].pop(0)
+    return _restore(path, arrays | renamed, fresh, "state")
 
 
 def load(path: str | Path, problem: Problem | None = None) -> Model:
     """The model in a checkpoint. A problem of your own brings back its residual and `constrain`."""
-    meta, _ = _read(Path(path))
-    config, facts = Config(**meta["config"]), meta["problem"]
+    meta, arrays = _read(Path(path))
+    config, facts = meta["config"], meta["problem"]
     if problem is None and meta["constrained"]:
         raise ValueError(f"{path} was trained with `constrain`: use load(path, problem)")
     if problem is None:
@@ -780,8 +971,8 @@ def load(path: str | Path, problem: Problem | None = None) -> Model:
     elif _describe(problem) != facts or (problem.constrain is not None) != meta["constrained"]:
         raise ValueError(f"{path} was trained on another problem than the one given")
     shapes = jax.eval_shape(lambda: init_params(jax.random.key(0), config, problem))
-    _, params = _read(Path(path), shapes, "state/model/params")
-    return Model(params, config, problem, *(Scale(*map(tuple, s)) for s in meta["scales"]))
+    params = _restore(Path(path), arrays, shapes, "state/model/params")
+    return Model(params, config, problem, *meta["scales"])
 
 
 def _adopt(config: Config, task: Task) -> tuple[Config, Task]:
@@ -810,7 +1001,8 @@ def _refuse_another_run(path: Path, found: dict[str, Any], wanted: dict[str, Any
 
 def _score(model: Model, test: Data) -> dict[str, Any]:
     errors = relative_errors(predict(model, test.inputs, test.points), test.values).mean(axis=1)
-    a, points = test.inputs[:1], test.points[0] if test.points.ndim == 3 else test.points
+    a = test.inputs[:1]
+    points = test.points[0] if test.points.ndim == 3 else test.points
     seconds = timeit.repeat(lambda: predict(model, a, points), number=1, repeat=11)
     return {
         "parameters": sum(x.size for x in jax.tree.leaves(model)),
@@ -822,6 +1014,58 @@ def _score(model: Model, test: Data) -> dict[str, Any]:
     }
 
 
+def _check_finite(state: State) -> None:
+    finite = np.isfinite(sum(jax.device_get(state.history).values()))
+    if not finite.all() or not all(np.isfinite(x).all() for x in jax.tree.leaves(state.model)):
+        at = state.step if finite.all() else finite.argmin() + 1
+        raise FloatingPointError(f"the loss is not finite at step {at}: lower --learning-rate")
+
+
+def _train_aloud(
+    state: State, data: Data, key: Array, record: dict[str, Any], path: Path | None, every: int
+) -> State:
+    """`train` to the end, with progress lines and checkpoints. Its times go into `record`."""
+    steps = state.model.config.steps
+    clock = perf_counter()
+    compiled = train.lower(state, data, key, 0).compile()
+    record["compile_seconds"] = perf_counter() - clock
+    step = shown = int(state.step)
+    while step < steps:
+        step = min(step + 100, steps, (step // every + 1) * every)
+        clock = perf_counter()
+        state = jax.block_until_ready(compiled(state, data, key, step))
+        record["train_seconds"] += perf_counter() - clock
+        _check_finite(state)
+        if path and (step % every == 0 or step == steps):
+            _save(path, state, record)
+        if not shown or 20 * step // steps > 20 * shown // steps:
+            history = jax.device_get(state.history)
+            terms = "  ".join(f"{k} loss {v[shown:step].mean():.2e}" for k, v in history.items())
+            left = record["train_seconds"] / step * (steps - step)
+            print(f"step {step:>6}/{steps}  {terms}  {left:.0f} s left", flush=True)
+            shown = step
+    return state
+
+
+def _run(
+    config: Config, seed: int, task: Task, path: Path | None, every: int
+) -> tuple[Model, dict[str, Any]]:
+    init_key, key = jax.random.split(jax.random.key(seed))
+    model, data = _prepare(config, task, init_key)
+    state = init_state(model, data, key)
+    record = {"seed": seed, "train_seconds": 0.0, "compile_seconds": 0.0}
+    if path and path.exists():
+        meta, arrays = _read(path)
+        _refuse_another_run(path, meta | asdict(meta["config"]), asdict(config) | {"seed": seed})
+        state = _resume(path, arrays, state)
+        record = {name: meta[name] for name in record}
+        print(f"seed {seed}: resuming from step {state.step} of {config.steps}", flush=True)
+    if state.step < config.steps:
+        state = _train_aloud(state, data, key, record, path, every)
+    record |= _score(state.model, task.test)
+    return state.model, record | {"history": jax.device_get(state.history)}
+
+
 def run(
     config: Config,
     seed: int = 0,
@@ -831,38 +1075,7 @@ def run(
 ) -> tuple[Model, dict[str, Any]]:
     """Train and score one model. Given a `checkpoint` path, resume from it and save to it."""
     config, task = (config, benchmark(config)) if task is None else _adopt(config, task)
-    init_key, key = jax.random.split(jax.random.key(seed))
-    model, data = _prepare(config, task, init_key)
-    state, record = init_state(model, data, key), {"seed": seed, "train_seconds": 0.0}
-    if checkpoint and (path := Path(checkpoint)).exists():
-        meta, _ = _read(path)
-        _refuse_another_run(path, meta | meta["config"], asdict(config) | {"seed": seed})
-        state, record = _read(path, state)[1], {name: meta[name] for name in record}
-        print(f"seed {seed}: resuming from step {state.step} of {config.steps}", flush=True)
-
-    clock = perf_counter()
-    compiled = train.lower(state, data, key, 0).compile()
-    record["compile_seconds"] = perf_counter() - clock
-    step = shown = int(state.step)
-    while step < config.steps:
-        step = min(step + 100, config.steps, (step // checkpoint_every + 1) * checkpoint_every)
-        clock = perf_counter()
-        state = jax.block_until_ready(compiled(state, data, key, step))
-        record["train_seconds"] += perf_counter() - clock
-        history = jax.device_get(state.history)
-        finite = np.isfinite(sum(history.values()))
-        if not finite.all() or not all(np.isfinite(x).all() for x in jax.tree.leaves(state.model)):
-            at = step if finite.all() else finite.argmin() + 1
-            raise FloatingPointError(f"the loss is not finite at step {at}: lower --learning-rate")
-        if checkpoint and (step % checkpoint_every == 0 or step == config.steps):
-            _save(Path(checkpoint), state, record)
-        if not shown or 20 * step // config.steps > 20 * shown // config.steps:
-            terms = "  ".join(f"{k} loss {v[shown:step].mean():.2e}" for k, v in history.items())
-            left = round(record["train_seconds"] / step * (config.steps - step))
-            print(f"step {step:>6}/{config.steps}  {terms}  {left} s left", flush=True)
-            shown = step
-    record |= _score(state.model, task.test)
-    return state.model, record | {"history": jax.device_get(state.history)}
+    return _run(config, seed, task, Path(checkpoint) if checkpoint else None, checkpoint_every)
 
 
 def _cell(config: Config) -> str:
@@ -874,7 +1087,9 @@ def draw(model: Model, result: dict[str, Any]) -> Any:
     from matplotlib.figure import Figure
 
     def panel(place: int, title: str, x: np.ndarray, values: np.ndarray, **colours: Any) -> None:
-        d, sides, order = min(x.shape[1], 3), [np.unique(c) for c in x.T], np.lexsort(x.T)
+        d = min(x.shape[1], 3)
+        sides = [np.unique(coordinate) for coordinate in x.T]
+        order = np.lexsort(x.T)
         axes: Any = figure.add_subplot(2, 3, place, projection="3d" if d == 3 else None)
         names = ["sensor position"] if place == 1 and d == 1 else model.problem.coordinates[:d]
         axes.set(title=title, **dict(zip(("xlabel", "ylabel", "zlabel"), names, strict=False)))
@@ -886,9 +1101,12 @@ def draw(model: Model, result: dict[str, Any]) -> Any:
         else:
             figure.colorbar(axes.scatter(*x.T[:3], c=values, marker=".", **colours), pad=0.1)
 
-    figure, (a, points, values) = Figure(figsize=(10, 5.8), layout="constrained"), result["example"]
-    reference, predicted = values[0, :, 0], predict(model, a, points)[0, :, 0]
-    error, limit = predicted - reference, np.abs(predicted - reference).max()
+    figure = Figure(figsize=(10, 5.8), layout="constrained")
+    a, points, values = result["example"]
+    reference = values[0, :, 0]
+    predicted = predict(model, a, points)[0, :, 0]
+    error = predicted - reference
+    limit = np.abs(error).max()
     panel(1, "input function", model.problem.sensors, a[0, :, 0])
     panel(2, "reference u", points, reference)
     panel(3, "predicted u", points, predicted, vmin=reference.min(), vmax=reference.max())
@@ -905,12 +1123,13 @@ def draw(model: Model, result: dict[str, Any]) -> Any:
 def _finished_runs(path: Path, config: Config) -> dict[int, dict[str, Any]]:
     try:
         result = json.loads(path.read_bytes())
-        found, runs = result | result["config"], {entry["seed"]: entry for entry in result["runs"]}
+        runs = {entry["seed"]: entry for entry in result["runs"]}
+        saved = {"format": int(result["format"]), "config": dict(result["config"])}
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is not a result of this program: change --out") from error
-    _refuse_another_run(path, found, asdict(config) | {"format": FORMAT})
+    _refuse_another_run(path, asdict(_saved_config(path, saved)), asdict(config))
     return runs
 
 
@@ -929,7 +1148,7 @@ def run_seeds(
     out = Path(out or f"runs/{_cell(config)}-{hashlib.sha256(code).hexdigest()[:8]}")
     runs = _finished_runs(out / "result.json", config)
     for path in out.glob("seed*.npz"):
-        _refuse_another_run(path, _read(path)[0]["config"], asdict(config))
+        _refuse_another_run(path, asdict(_read(path)[0]["config"]), asdict(config))
     for path in out.glob("seed*.png"):
         if not runs and not path.with_suffix(".npz").exists():
             raise ValueError(f"{path} belongs to no run of this program: change --out")
@@ -943,12 +1162,14 @@ def run_seeds(
     settings = ", ".join(f"{name}={value}" for name, value in asdict(config).items())
     print(f"device: {device}\nsettings: {settings}\nfiles: {out}", flush=True)
     for seed in seeds:
-        checkpoint, picture = out / f"seed{seed}.npz", out / f"seed{seed}.png"
+        checkpoint = out / f"seed{seed}.npz"
+        picture = out / f"seed{seed}.png"
         if seed in runs and checkpoint.exists() and picture.exists():
             print(f"seed {seed}: already finished, so reusing it")
         else:
             print(f"seed {seed}: preparing the data and compiling", flush=True)
-            model, entry = run(config, seed, task, checkpoint, checkpoint_every)
+            task = task or benchmark(config)
+            model, entry = _run(config, seed, task, checkpoint, checkpoint_every)
             write_atomically(picture, draw(model, entry).savefig)
             del entry["history"], entry["example"]
             runs = _finished_runs(out / "result.json", config) | {seed: entry | {"device": device}}

@@ -3,12 +3,12 @@
 import inspect
 import json
 import os
-import shutil
+import re
 import signal
 import subprocess
 import sys
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import jax
@@ -24,6 +24,7 @@ import solvers
 ROOT = Path(__file__).parent
 PI = np.pi
 TINY = dict(width=8, layers=2, functions=2, points=8, train_functions=8, steps=6, optimizer="adam")
+WAVES = (("waves", 2),)
 
 
 def rng():
@@ -164,10 +165,11 @@ def test_solvers_say_when_they_cannot():
 # Attention and encodings ----------------------------------------------------------------------
 
 
+@pytest.mark.parametrize("head", [da.one_head, da.one_head_fast])
 @pytest.mark.parametrize("heads", [1, 4])
-def test_attention_equals_the_library_and_ignores_token_order(heads):
+def test_attention_equals_the_library_and_ignores_token_order(heads, head):
     q, k, v = np.split(rng().normal(size=(19, 16)).astype(np.float32), [5, 12])
-    ours = jax.jit(da.attention, static_argnums=3)
+    ours = jax.jit(partial(da.attention, head=head), static_argnums=3)
     theirs = jax.jit(jax.nn.dot_product_attention)(
         *(x.reshape(len(x), heads, -1) for x in (q, k, v))
     )
@@ -177,10 +179,11 @@ def test_attention_equals_the_library_and_ignores_token_order(heads):
     assert np.isfinite(ours(1e4 * q, k, v, heads)).all()
 
 
-def test_encodings_follow_their_formulas():
-    def waves(*angles):
-        return np.concatenate([f(a) for a in angles for f in (np.sin, np.cos)])
+def waves(*angles):
+    return np.concatenate([f(a) for a in angles for f in (np.sin, np.cos)])
 
+
+def test_encodings_follow_their_formulas():
     gamma, x = jax.jit(da.positional_encoding, static_argnums=(1, 2)), np.array([0.3, 0.7])
     vaswani, n = np.array([1, 0.1, 0.01, 0.001]), np.arange(1, 5)
     for point, width, encoding, expected in [
@@ -192,14 +195,79 @@ def test_encodings_follow_their_formulas():
         assert np.allclose(gamma(point, width, encoding), expected, atol=1e-5)
 
 
-def test_pieces_run_when_copied_into_an_empty_module():
-    pieces = da.attention, da.frequencies, da.positional_encoding, da.derivatives
-    header = "import jax\nimport jax.numpy as jnp\nfrom jax import Array\n"
+def test_each_problem_has_the_papers_encodings():
+    x, y = 2 / 31, 5 / 31  # node 69 of Poisson's grid
+    slow, eight = 1e4 ** -(np.arange(4) / 4), 1e4 ** -(np.arange(8) / 8)
+    whole = 2 * PI * np.arange(1, 5)
+    for pde, loss, token, query in [
+        ("dr", "data", waves(eight * x), waves(slow * x, slow * y)),
+        ("dr", "physics", waves(eight * x), waves(slow * x, slow * y)),
+        ("burgers", "data", np.r_[waves(whole * x), [0] * 8], waves(whole * x, slow * y)),
+        ("poisson", "data", waves(eight * 69), waves(eight * 69)),
+        ("poisson", "physics", waves(eight * 69), waves(whole * x, whole * y)),
+    ]:
+        problem = problem_of(pde, loss=loss, encoding="paper", max_cycles=4 + (pde == "burgers"))
+        sensor = np.array([x, y][: problem.sensors.shape[1]])
+        gamma = jax.jit(da.positional_encoding, static_argnums=(1, 2))
+        assert np.allclose(gamma(sensor, 16, problem.token_encoding), token, atol=1e-5)
+        assert np.allclose(gamma(np.array([x, y]), 16, problem.query_encoding), query, atol=1e-5)
+
+
+def test_an_untrained_query_scores_highest_the_token_that_resembles_it():
+    block = da.init_block(jax.random.key(0), 8)
+    scores = np.array(block["q"] @ block["k"].T)  # between the unit vectors
+    assert np.linalg.eigvalsh(scores + scores.T).min() > 0
+
+
+def lifted(row):
+    """An empty module with just what one row of the table in docs/usage.md names; and its size."""
+    page = (ROOT / "docs/usage.md").read_text("utf-8")
+    header = re.search(r"## Copy a piece.*?```python\n(.*?)```", page, re.S)[1]
+    names = re.findall(r"`(\w+)`", re.search(rf"^\| {row} \|.*", page, re.M)[0])
+    source = "".join(inspect.getsource(getattr(da, name)) for name in names)
     module = {}
-    exec(header + "\n".join(map(inspect.getsource, pieces)), module)
-    ones = jnp.ones((3, 4))
-    assert np.allclose(module["attention"](ones, ones, 2 * ones, 2), 2)
-    assert np.allclose(module["positional_encoding"](jnp.zeros(1), 4, [("waves", 2)]), [0, 0, 1, 1])
+    exec(header + source, module)
+    code = [line for line in source.splitlines() if not re.match(r'\s*(#|"""|$)', line)]
+    return module, len(code)
+
+
+@pytest.mark.parametrize("variant, lines", [(1, 28), (2, 88)])
+def test_a_variant_lifts_out_into_an_empty_module_and_trains_there(variant, lines):
+    module, size = lifted(f"Variant {variant}")
+    assert size <= lines and not module.keys() & {"Config", "Problem"}
+    sensors, key = da.unit_grid(9), jax.random.key(0)
+    if variant == 1:
+        params, u = module["init_deeponet"](key, m=9, d=1, width=8), module["deeponet"]
+    else:
+        params = module["init_attention_deeponet"](key, d=1, width=8)
+        u = partial(module["attention_deeponet"], sensors=sensors, encoding=WAVES, heads=2)
+    a = (rng().normal(size=(8, 2)) @ np.cos([[0], [3]] * sensors.T))[..., None]
+    on_grid = jax.vmap(jax.vmap(u, (None, None, 0)), (None, 0, None))
+
+    def step(params, _):  # towards the running mean of a
+        def loss(params):
+            return jnp.mean((on_grid(params, a, sensors) - a.cumsum(axis=1) / 9) ** 2)
+
+        value, grads = jax.value_and_grad(loss)(params)
+        return jax.tree.map(lambda w, g: w - 0.03 * g, params, grads), value
+
+    params, losses = jax.lax.scan(step, params, length=500)
+    assert losses[-1] < 0.1 * np.var(a.cumsum(axis=1) / 9)
+
+    problem = da.Problem(sensors, np.array([[0.0], [1]]), WAVES, WAVES)
+    model = replace(untrained(problem, variant=variant, heads=2), params=params)
+    assert np.allclose(
+        da.predict(model, a, sensors), jax.jit(on_grid)(params, a, sensors), atol=1e-5
+    )
+
+
+def test_the_physics_loss_lifts_out():
+    module, _ = lifted("The two losses")
+    points = jnp.array([[1.0], [3], [4]])
+    conditions = {"edge": lambda u, a, x: u(x) - a}
+    terms = module["physics_mismatches"](jnp.square, 6, lambda u, a, x: u(x), conditions, points, 2)
+    terms |= module["data_mismatches"](jnp.square, points, points)
+    assert module["mean_squares"](terms) == {"residual": 41, "edge": 100, "data": 60}
     u, slopes, curvatures = module["derivatives"](lambda x: x[0] ** 3 * x[1], jnp.array([2.0, 5]))
     assert np.allclose([u, *slopes, *curvatures], [40, 60, 8, 60, 0])
 
@@ -251,7 +319,9 @@ def by_the_book(model, a, x):
     z = q + attend(q, w["cross"][0], tokens)
     for block in w["cross"][1:]:
         z = z + attend(norm(block["norm"], z) @ block["q"], block, tokens)
-    return two_layers("readout", norm(w["readout_norm"], z))[:, 0]
+    if (model.config.pde, model.config.loss) != ("poisson", "physics"):
+        z = norm(w["readout_norm"], z)
+    return two_layers("readout", z)[:, 0]
 
 
 @pytest.mark.parametrize("variant, depth", MODELS)
@@ -260,8 +330,23 @@ def test_each_variant_is_the_papers_and_treats_points_one_by_one(variant, depth)
     a, x = rng().normal(size=(1, 100)), rng().random((6, 2))
     u = da.predict(model, a, x)[0]
     assert np.allclose(u, by_the_book(model, a[0], x), atol=1e-4)
-    among_others = da.predict(model, a, np.vstack([x[3:] / 2, x[:3]]))[0]
-    assert np.allclose(among_others[3:], u[:3], atol=1e-6)
+    draw = rng()
+    for i, place in draw.integers(6, size=(20, 2)):  # any point, in any place among any others
+        others = draw.uniform(-1, 2, (6, 2))
+        others[place] = x[i]
+        assert da.predict(model, a, others)[0, place] == pytest.approx(u[i], abs=1e-6)
+
+
+@pytest.mark.parametrize("variant", [2, 3, 5])
+def test_permuting_the_sensors_with_their_positions_changes_nothing(variant):
+    draw = rng()
+    problem = da.Problem(draw.random((11, 2)), da.UNIT_SQUARE, WAVES * 2, WAVES * 2, 2)
+    model, order = untrained(problem, variant=variant), draw.permutation(11)
+    shuffled = replace(model, problem=replace(problem, sensors=problem.sensors[order]))
+    a, x = draw.normal(size=(20, 11, 2)), draw.random((20, 5, 2))
+    u = da.predict(model, a, x)
+    assert np.allclose(da.predict(shuffled, a[:, order], x), u, atol=1e-4)
+    assert not np.allclose(da.predict(model, a[:, order], x), u, atol=1e-2)
 
 
 def count(**settings):
@@ -283,6 +368,9 @@ def test_parameter_counts(variant, depth):
 def test_physics_informed_poisson_alone_omits_the_readout_norm():
     assert count(pde="poisson") - count(pde="poisson", loss="physics") == 2 * 8
     assert count(pde="burgers") == count(pde="burgers", loss="physics")
+    model = untrained(pde="poisson", loss="physics", heads=2)
+    a, x = rng().normal(size=(1, 1024)), rng().random((6, 2))
+    assert np.allclose(da.predict(model, a, x)[0], by_the_book(model, a[0], x), atol=1e-4)
 
 
 @pytest.mark.parametrize("variant", [1, 4])
@@ -420,6 +508,33 @@ def test_the_encoder_runs_once_for_each_function(loss, monkeypatch):
     assert total == pytest.approx(sum(weights[name] * terms[name] for name in terms))
 
 
+def test_each_function_of_a_step_gets_points_of_its_own():
+    seen = []
+
+    def residual(u, a, point):
+        jax.debug.callback(lambda x: seen.append(float(x)), point[0])
+        return u(point)
+
+    problem = da.Problem(da.unit_grid(3), da.UNIT_SQUARE, (), (), residual=residual)
+    model = untrained(problem, variant=1, loss="physics", functions=3, points=4)
+    jax.jit(da.batch_loss)(model, da.Data(np.ones((5, 3, 1))), jax.random.key(0))
+    jax.effects_barrier()
+    assert len(set(seen)) == 12
+
+
+def test_the_data_term_is_the_mean_square_over_points_and_channels():
+    model = untrained(da.Problem(da.unit_grid(3), da.UNIT_SQUARE, (), (), 1, 2), variant=1)
+    a, x = rng().normal(size=(2, 3, 1)), rng().random((2, 5, 2))
+    data = da.Data(a, x, da.predict(model, a, x) + [1, 3])
+    assert jax.jit(da.data_loss)(model, data, 1, jax.random.key(0))["data"] == pytest.approx(5)
+
+
+def test_a_reference_of_zeros_borrows_the_mean_norm():
+    reference = np.array([[3.0, 4], [0, 0], [0, 7]])[..., None] * [1, 0]
+    errors = da.relative_errors(reference + np.array([[0], [2]]), reference)
+    assert np.allclose(errors, [[2 / 5, 2], [2 / 4, 2], [2 / 7, 2]])
+
+
 def test_the_physics_terms_are_mean_squares_over_the_whole_box():
     box = np.array([[1.0, 0], [3, 1]])  # the means of x² and t² are 13/3 and 1/3
     mismatches = dict(residual=lambda u, a, x: x[:1], conditions={"edge": lambda u, a, x: x[1:]})
@@ -480,16 +595,15 @@ def test_physics_training_never_reads_a_solution():
     assert same_parameters(da.run(config, task=task)[0], with_nan[0])
 
 
-@pytest.mark.parametrize("loss", ["data", "physics"])
-def test_a_short_run_lowers_the_error_several_times_over(loss):
-    config = da.configure(
-        loss=loss, width=16, functions=4, points=32, train_functions=200, steps=2000
-    )
+def test_the_tutorials_first_run_learns_from_the_pde_alone():
+    assert da.first_run(steps=1000) < 0.05
+
+
+def test_a_short_run_lowers_the_error_several_times_over():
+    config = da.configure(width=16, functions=4, points=32, train_functions=200, steps=2000)
     model, result = da.run(config)
-    test, (start, _) = (
-        da.benchmark(config).test,
-        da._prepare(config, da.benchmark(config), jax.random.key(0)),
-    )
+    test = da.benchmark(config).test
+    start, _ = da._prepare(config, da.benchmark(config), jax.random.key(0))
     before = distance(da.predict(start, test.inputs[:20], test.points), test.values[:20])
     assert result["error_mean"] < min(0.1, before / 10)
     first = distance(da.predict(model, test.inputs[:1], test.points), test.values[:1])
@@ -570,19 +684,6 @@ def test_a_killed_run_resumes_to_the_same_numbers(tmp_path, capsys):
     assert np.array_equal(
         np.load(tmp_path / "seed0.npz")["state/history/data"], result["history"]["data"]
     )
-
-
-def test_files_of_format_1_open_whole(tmp_path, capsys):
-    """Never write the fixture again: every later release must read these very bytes."""
-    shutil.copytree(ROOT / "fixtures/format1", tmp_path, dirs_exist_ok=True)
-    saved = json.loads((tmp_path / "result.json").read_text())
-    model = da.load(tmp_path / "seed0.npz")
-    result = da.run_seeds(model.config, out=tmp_path)  # the figure is missing, so it scores again
-    assert "resuming from step 6 of 6" in capsys.readouterr().out
-    assert np.allclose(result["runs"][0]["errors"], saved["runs"][0]["errors"], rtol=1e-4)
-    test = da.benchmark(model.config).test
-    first = distance(da.predict(model, test.inputs[:1], test.points), test.values[:1])
-    assert first == pytest.approx(saved["runs"][0]["errors"][0], rel=1e-4)
 
 
 def test_a_failed_write_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch, capsys):

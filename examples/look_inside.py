@@ -28,11 +28,7 @@ def _at_points(probe: Probe, model: da.Model, a: Array, points: Array) -> Array:
 
 
 def _evaluate(probe: Probe, model: da.Model, inputs: ArrayLike, points: ArrayLike) -> np.ndarray:
-    a, x, _ = da.checked(model.problem, da.Data(inputs, np.asarray(points)))
-    x = np.broadcast_to(x.astype(float), (len(a), *x.shape[-2:]))
-    with jax.enable_x64(True):  # for the scaling, as in `predict`
-        rows = [_at_points(probe, model, a[i].astype(float), x[i]) for i in range(len(a))]
-    return np.stack(rows, dtype=float)
+    return da.for_each_function(partial(_at_points, probe), model, inputs, points)
 
 
 def _weights(model: da.Model, a: Array) -> da.Field:
@@ -44,7 +40,8 @@ def _weights(model: da.Model, a: Array) -> da.Field:
     def weights(point: Array) -> Array:
         x = model.x_scale.standardise(point).astype(jnp.float32)
         gamma = da.positional_encoding(x, config.width, problem.query_encoding)
-        first, rows = da.mlp(params["trunk"], 2 * x - 1) + gamma, []
+        first = da.trunk(params["trunk"], x) + gamma
+        rows = []
         for i, (block, (k, _)) in enumerate(zip(params["cross"], context, strict=True)):
             z = da.cross_attention(params["cross"][:i], first, context[:i], config.heads)
             q = (da.layer_norm(block["norm"], z) if i else z) @ block["q"]

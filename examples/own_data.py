@@ -17,7 +17,7 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # to run in a clone, uninstalled
 
-from layouts import Functions, read, sensor_order
+from readers.layouts import Functions, read, sensor_order
 
 import deeponet_attention as da
 
@@ -104,11 +104,13 @@ def train_variant(config: da.Config, task: da.Task, out: Path, flags: argparse.N
     result = da.run_seeds(config, flags.seeds, out, task, flags.checkpoint_every)
     scores = {}
     for seed in (entry["seed"] for entry in result["runs"]):
-        if (out / f"seed{seed}.npz").exists():
-            predicted = da.predict(da.load(out / f"seed{seed}.npz"), *task.test[:2])
+        checkpoint = out / f"seed{seed}.npz"
+        if checkpoint.exists():
             path = out / f"predictions{seed}.npz"
-            save_predictions(path, predictions=predicted, **task.test._asdict())
-            scores[seed] = channel_errors(predicted, task.test.values)
+            if not path.exists() or path.stat().st_mtime <= checkpoint.stat().st_mtime:
+                predicted = da.predict(da.load(checkpoint), *task.test[:2])
+                save_predictions(path, predictions=predicted, **task.test._asdict())
+            scores[seed] = channel_errors(np.load(path)["predictions"], task.test.values)
     runs = [dict(seed=k, error=e[0].tolist(), centred=e[1].tolist()) for k, e in scores.items()]
     text = json.dumps({"format": FORMAT, "runs": runs}, indent=1)
     da.write_text(out / "scores.json", text)

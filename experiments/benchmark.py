@@ -6,29 +6,26 @@
 
 Each measurement runs alone in a new process, whose peak resident size is its memory. Results go
 into benchmark.json as they arrive, and those already there are skipped. Leave the machine idle.
-It needs Linux or macOS.
 """
 
 import argparse
 import json
-import os
-import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))  # to run in a clone, uninstalled
 
-import benchmark_report
-from benchmark_report import select
-from records import Record, machine, read, write
+import jobs
+import report
+from jobs import Job, Record, find, read
 
 import deeponet_attention as da
 
-MEASURE = sys.executable, str(HERE / "measure.py")
-Job = tuple[str, Record]  # a function of measure.py, or "deepxde"; and its arguments
+Measurement = tuple[str, Record]  # a function of measure.py, or "deepxde"; and its arguments
 PARTS = "presets", "steps", "scaling", "long", "departures", "search", "peer", "report"
 UNTIMED = "long", "departures"  # only their errors are reported, so they may share the machine
 PUBLISHED_RATES = {"relu": 1e-3, "tanh": 5e-4}
@@ -49,7 +46,7 @@ DEPARTURES: list[Record] = [
 ]
 
 
-def jobs(part: str, done: list[Record]) -> Iterator[Job]:
+def plan(part: str, done: Callable[[], list[Record]]) -> Iterator[Measurement]:
     """The measurements of one part. Some depend on those `done` before them."""
     cells = [dict(pde=pde, loss=loss) for loss in ("data", "physics") for pde in da.BENCHMARKS]
     if part == "presets":
@@ -78,60 +75,44 @@ def jobs(part: str, done: list[Record]) -> Iterator[Job]:
                 )
     if part == "peer":
         for loss in "data", "physics":
-            yield from peer_jobs(loss, done)
+            yield from peer_plan(loss, done)
 
 
-def peer_jobs(loss: str, done: list[Record]) -> Iterator[Job]:
+def peer_plan(loss: str, done: Callable[[], list[Record]]) -> Iterator[Measurement]:
     """Our `dr` runs; then DeepXDE, tuned and as published, for as long as variant 2 took."""
-    searched = select(done, "search", loss=loss)
+    searched = find(done(), part="search", loss=loss)
     if not searched:
         raise ValueError("the part `peer` needs the results of `search`: run that first")
     yield from (("training", dict(pde="dr", loss=loss, variant=v)) for v in (1, 2))
-    ours = select(done, "peer", loss=loss, variant=2)[0]
+    ours = find(done(), part="peer", loss=loss, variant=2)[0]
     seconds = round(ours["train_seconds"] + ours["compile_seconds"])
     for decay in False, True:
-        best = min(select(searched, "search", decay=decay), key=lambda record: record["error"])
+        best = min(find(searched, decay=decay), key=lambda record: record["error_mean"])
         yield "deepxde", best["settings"] | dict(seconds=seconds)
     if loss == "physics":  # a long run can diverge at the rate that wins a short one
         halved = best["settings"]["learning_rate"] / 2
         yield "deepxde", best["settings"] | dict(seconds=seconds, learning_rate=halved)
 
 
-def in_new_process(command: list[str]) -> Record:
-    """The JSON on the command's last line, with the peak resident size of its process."""
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        assert process.stdout
-        printed = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise ValueError(f"this measurement failed: {' '.join(command)}")
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return json.loads(printed.splitlines()[-1]) | {"peak_gb": peak / 1e9}
+def peer(python: str, data: Path, validation: bool, settings: Record) -> Record:
+    if not data.exists():  # not made in this process: a child's peak size starts from its parent's
+        jobs.measured("peer_data", path=str(data), validation=validation)
+    script = str(HERE / "deepxde_peer.py")
+    return jobs.in_new_process([python, script, str(data), json.dumps(settings)])
 
 
-def run_part(part: str, path: Path, peer_python: str | None) -> None:
-    results = read(path)
-    if part not in UNTIMED and any(r["machine"] != machine() for r in select(results, part)):
-        raise ValueError(f"{path} has `{part}` from another machine or versions: change --results")
-    with tempfile.TemporaryDirectory() as folder:
-        data = Path(folder) / "dr.npz"
-        for kind, settings in jobs(part, results):
-            job = {"part": part, "kind": kind, "settings": settings}
-            if any(job.items() <= record.items() for record in results):
-                continue
-            command = [*MEASURE, kind]
-            if kind == "deepxde":
-                if not peer_python:
-                    raise ValueError("give --peer-python, a Python that has DeepXDE and PyTorch")
-                if not data.exists():
-                    # Not in this process: a child's peak size starts from its parent's.
-                    wanted = dict(path=str(data), validation=part == "search")
-                    in_new_process([*MEASURE, "peer_data", json.dumps(wanted)])
-                command = [peer_python, str(HERE / "deepxde_peer.py"), str(data)]
-            print(part, kind, settings, flush=True)
-            measured = in_new_process([*command, json.dumps(settings)])
-            results.append(job | measured | {"machine": machine()})
-            write(path, results)
+def part_jobs(part: str, flags: argparse.Namespace, data: Path) -> Iterator[Job]:
+    recorded = find(read(flags.results), part=part)
+    if part not in UNTIMED and any(r["machine"] != jobs.machine() for r in recorded):
+        raise ValueError(f"`{part}` was begun on another machine or versions: change --results")
+    for kind, settings in plan(part, lambda: read(flags.results)):
+        name = dict(part=part, kind=kind, settings=settings, seed=0)
+        if kind != "deepxde":
+            yield name, partial(jobs.measured, kind, **settings)
+        elif flags.peer_python or jobs.finished(name, flags.results):
+            yield name, partial(peer, flags.peer_python, data, part == "search", settings)
+        else:
+            raise ValueError("give --peer-python, a Python that has DeepXDE and PyTorch")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -142,14 +123,18 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--docs", type=Path, default=HERE.parent / "docs", help="for `report`")
     flags = parser.parse_args(argv)
 
-    def work() -> None:
+    def work() -> list[str]:
+        failed = []
         for part in flags.parts:
             if part == "report":
-                benchmark_report.write(read(flags.results), flags.docs)
-            else:
-                run_part(part, flags.results, flags.peer_python)
+                report.write_benchmark(read(flags.results), flags.docs)
+                continue
+            with tempfile.TemporaryDirectory() as folder:
+                todo = part_jobs(part, flags, Path(folder) / "dr.npz")
+                failed += jobs.run_all(todo, flags.results)
+        return failed
 
-    return da.exit_status(work)
+    return jobs.exit_status(work)
 
 
 if __name__ == "__main__":

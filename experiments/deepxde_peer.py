@@ -102,7 +102,7 @@ def measure(
         trace.append([spent, error()])
     calls = timeit.repeat(lambda: model.predict((inputs[:1], points)), number=1, repeat=11)
     return {
-        "error": trace[-1][1],
+        "error_mean": trace[-1][1],
         "trace": trace,
         "steps": steps,
         "train_seconds": spent,

@@ -43,15 +43,17 @@ def training(**settings: Any) -> dict[str, Any]:
     trainer, test, trace, spent = Trainer(config, task), task.test, [], 0.0
     for steps in np.diff(np.linspace(0, config.steps, TRACE_POINTS + 1).astype(int)):
         spent += trainer.advance(int(steps))
-        score = da._score(trainer.state.model, test)
-        trace.append([trainer.compile_seconds + spent, score["error_mean"]])
+        predicted = da.predict(trainer.state.model, test.inputs, test.points)
+        error = float(da.relative_errors(predicted, test.values).mean())
+        trace.append([trainer.compile_seconds + spent, error])
+    score = da._score(trainer.state.model, test)
     history = jax.device_get(trainer.state.history)
     FIGURES.mkdir(parents=True, exist_ok=True)
     figure = da.draw(trainer.state.model, score | {"history": history})
     figure.savefig(FIGURES / ("-".join(f"{k}-{v}" for k, v in settings.items()) + ".png"))
     return {
         "config": asdict(config),
-        "error": score["error_mean"],
+        "error_mean": score["error_mean"],
         "error_std": score["error_std"],
         "trace": trace,
         "train_seconds": spent,
@@ -65,7 +67,7 @@ def training(**settings: Any) -> dict[str, Any]:
 def resumable(**settings: Any) -> dict[str, Any]:
     """One untimed run, as the command line makes it: its checkpoint is under runs/."""
     result = da.run_seeds(da.configure(**settings))
-    return dict(config=result["config"], error=result["error_mean"], error_std=result["error_std"])
+    return {name: result[name] for name in ("config", "error_mean", "error_std")}
 
 
 def step_times(trainers: list[Trainer], rounds: int = 9) -> np.ndarray:  # (rounds, trainers)
@@ -75,7 +77,7 @@ def step_times(trainers: list[Trainer], rounds: int = 9) -> np.ndarray:  # (roun
     return np.array([[1e3 * t.advance(n) / n for t, n in pairs] for _ in range(rounds)])
 
 
-def cell_times(cells: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def cell_times(cells: list[dict[str, Any]]) -> dict[str, Any]:
     """A few steps of each cell, side by side. A physics step has an equal data step beside it."""
     configs = [da.configure(**settings, train_functions=100) for settings in cells]
     with_data = [replace(config, loss="data") for config in configs]
@@ -92,12 +94,12 @@ def cell_times(cells: list[dict[str, Any]]) -> list[dict[str, Any]]:
             "device": jax.devices()[0].device_kind,
         }
 
-    return list(map(times, configs, with_data))
+    return {"cells": list(map(times, configs, with_data))}
 
 
 def step_ratio(pde: str) -> dict[str, Any]:
     config = da.configure(pde=pde, loss="physics")
-    (timed,) = cell_times([dict(pde=pde, loss="physics")])
+    (timed,) = cell_times([dict(pde=pde, loss="physics")])["cells"]
     return {
         "batch": [config.functions, config.points],
         "data_ms": float(np.median(timed["data_step_ms"])),

@@ -8,39 +8,39 @@ python experiments/study.py --report          write the tables, verdicts and fig
 """
 
 import argparse
-import itertools
 import json
 import shlex
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))  # to run in a clone, uninstalled
 
-import study_controls
-import study_report
-from records import Record, machine, read, write
-from study_records import DEPTHS, PAIRS, find, scores
+import jax
+import jobs
+import report
+from jobs import Job, Record, find, read, scores
+from verdicts import DEPTHS, ENCODINGS, PAIRS, RATES, SIDES, cell, seconds, shared_errors
 
 import deeponet_attention as da
 
 MAIN = HERE.parent / "deeponet_attention.py"
-Job = tuple[Record, Callable[[], Record]]  # what names a run, and what makes its results
 
 
 def cells(flags: argparse.Namespace) -> list[Record]:
     """The chosen cells, the quick data loss first."""
     every = [(pde, loss, v, 1) for pde, loss in PAIRS for v in da.VARIANTS]
     every += [("dr", loss, 2, depth) for loss in ("data", "physics") for depth in DEPTHS[1:]]
-    every.sort(key=lambda cell: cell[1])
-    wanted = set(itertools.product(flags.pde, flags.loss, flags.variant, flags.depth))
+    every.sort(key=lambda values: values[1])
+    wanted = set(product(flags.pde, flags.loss, flags.variant, flags.depth))
     shared = {"preset": flags.preset} | ({} if flags.steps is None else {"steps": flags.steps})
     names = "pde", "loss", "variant", "depth"
-    return [dict(zip(names, cell, strict=True)) | shared for cell in every if cell in wanted]
+    return [dict(zip(names, values, strict=True)) | shared for values in every if values in wanted]
 
 
 def folder(out: Path, settings: Record, seed: int) -> Path:
@@ -66,68 +66,86 @@ def train(settings: Record, seed: int, out: Path) -> Record:
     return scores(next(run for run in runs if run["seed"] == seed))
 
 
+def controls(shared: Record, seeds: list[int], done: Callable[[], list]) -> Iterator[Record]:
+    """The controls' runs, in order. `done` reads the results so far, which choose later runs."""
+
+    def name(part: str, seed: int, encoded: str = "both", **settings: object) -> Record:
+        return dict(part=part, settings=shared | settings, encoded=encoded, seed=seed)
+
+    times = [cell(find(done(), **shared), "dr", "data", v, part="times") for v in (1, 2)]
+    if not all(times):
+        raise ValueError("the controls need times: run --times --pde dr --loss data first")
+    quick, slow = (seconds(timed[0]) for timed in times)
+    steps = int(round(times[0][0]["config"]["steps"] * slow / quick))
+    yield from (name("equal time", seed, variant=1, steps=steps) for seed in seeds)
+
+    for seed, (encoding, encoded) in product(seeds, ENCODINGS):
+        yield name("encoding", seed, encoded, encoding=encoding)
+
+    for optimizer, encoding in SIDES.items():
+        side = dict(optimizer=optimizer, encoding=encoding)
+        for rate, variant in product(RATES[optimizer], da.VARIANTS):
+            yield name("search", 0, variant=variant, learning_rate=rate, **side)
+        if errors := shared_errors(find(done(), **shared), optimizer):
+            best = min(errors, key=errors.__getitem__)
+            for seed, variant in product(seeds, da.VARIANTS):
+                yield name("optimiser", seed, variant=variant, learning_rate=best, **side)
+            # The sides differ in two things. Swapping their encodings shows which one matters.
+            side["encoding"] = "tuned" if encoding == "paper" else "paper"
+            for seed, variant in product(seeds, (1, 2)):
+                yield name("optimiser", seed, variant=variant, learning_rate=best, **side)
+
+
+def twin(name: Record, records: list[Record]) -> Record | None:
+    """The results of a cell or an encoding control that is this very run, if there is one."""
+    if name["part"] == "search" or name["encoded"] != "both":
+        return None
+    alike = find(records, seed=name["seed"], **asdict(da.configure(**name["settings"])))
+    found = find(alike, part="cells") + find(alike, part="encoding", encoded="both")
+    return {k: v for k, v in found[0].items() if k not in name} if found else None
+
+
+def control_task(config: da.Config, name: Record) -> da.Task:
+    task = da.benchmark(config, validation=name["part"] == "search")
+    problem = task.problem
+    if name["encoded"] in ("none", "query"):
+        problem = replace(problem, token_encoding=())
+    if name["encoded"] in ("none", "tokens"):
+        problem = replace(problem, query_encoding=())
+    return task._replace(problem=problem)
+
+
+def train_control(name: Record, place: Path) -> Record:
+    config = da.configure(**name["settings"])
+    place.mkdir(parents=True, exist_ok=True)
+    print()
+    _, result = da.run(config, name["seed"], control_task(config, name), place / "checkpoint.npz")
+    jax.clear_caches()  # no later run uses this one's compiled steps
+    return scores(result | {"device": jax.devices()[0].device_kind})
+
+
 def timing_jobs(rivals: list[Record]) -> Iterator[Job]:
     """The first job to run times them all in one process, so that a slow spell hits each alike."""
-
-    @cache
-    def timed() -> list[Record]:
-        script = [sys.executable, str(HERE / "measure.py")]
-        printed = subprocess.check_output([*script, "cell_times", json.dumps({"cells": rivals})])
-        return json.loads(printed.splitlines()[-1])
-
-    for i, cell in enumerate(rivals):
-        yield dict(part="times", settings=cell, seed=0), partial(lambda i: timed()[i], i)
+    timed = cache(lambda: jobs.measured("cell_times", cells=rivals)["cells"])
+    for i, settings in enumerate(rivals):
+        yield dict(part="times", settings=settings, seed=0), partial(lambda i: timed()[i], i)
 
 
-def jobs(flags: argparse.Namespace) -> Iterator[Job]:
+def plan(flags: argparse.Namespace) -> Iterator[Job]:
     if flags.times:
         for pair in PAIRS:
             yield from timing_jobs([c for c in cells(flags) if (c["pde"], c["loss"]) == pair])
     elif flags.controls:
         shared = {k: v for k, v in cells(flags)[0].items() if k in ("preset", "steps")}
-        for name in study_controls.plan(shared, flags.seeds, lambda: read(flags.results)):
+        for name in controls(shared, flags.seeds, lambda: read(flags.results)):
             out = flags.out / name["part"] / name["encoded"]
             place = folder(out, name["settings"], name["seed"])
-            twin = study_controls.twin(name, read(flags.results))
-            yield name, twin.copy if twin else partial(study_controls.train, name, place)
+            same = twin(name, read(flags.results))
+            yield name, same.copy if same else partial(train_control, name, place)
     else:
-        for seed, cell in itertools.product(flags.seeds, cells(flags)):
-            name = dict(part="cells", settings=cell, seed=seed)
-            yield name, partial(train, cell, seed, flags.out)
-
-
-def commit() -> str:
-    ask = ["git", "log", "-1", "--format=%h"]
-    try:
-        return subprocess.check_output(ask, cwd=HERE, text=True, stderr=subprocess.PIPE).strip()
-    except (OSError, subprocess.CalledProcessError):
-        return "unknown"
-
-
-def run_all(todo: Iterable[Job], path: Path, total: int | None) -> list[str]:
-    """Run what the results lack, and add each to them. Returns the runs that failed."""
-    failed = []
-    for number, (name, work) in enumerate(todo, 1):
-        name = name | {"config": asdict(da.configure(**name["settings"]))}
-        shown = name["settings"] | {k: name[k] for k in ("encoded", "seed") if k in name}
-        label = " ".join([name["part"], *(f"{k}={v}" for k, v in shown.items())])
-        found = [r for r in read(path) if all(r.get(k) == name[k] for k in name if k != "config")]
-        if found and found[0]["config"] != name["config"]:
-            raise ValueError(f"{path} has {label} from another preset's values: change --results")
-        print(f"[{number}{f'/{total}' if total else ''}] {label}: ", end="", flush=True)
-        if found:
-            print("already finished")
-            continue
-        origin = {"commit": commit(), "machine": machine()}
-        try:
-            record = name | origin | work()  # a reused run keeps its own origin
-        except (ValueError, FloatingPointError, subprocess.CalledProcessError) as error:
-            print(f"FAILED: {error}")
-            failed.append(label)
-            continue
-        write(path, [*read(path), record])  # read again: another process may have added to it
-        print(f"error {record['error_mean']:.2e}" if "errors" in record else "timed")
-    return failed
+        for seed, settings in product(flags.seeds, cells(flags)):
+            name = dict(part="cells", settings=settings, seed=seed)
+            yield name, partial(train, settings, seed, flags.out)
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -153,25 +171,26 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 
 def main(argv: list[str] | None = None) -> int:
-    flags, failed = parse(argv), []
+    flags = parse(argv)
 
-    def work() -> None:
+    def work() -> list[str]:
         if not cells(flags):
             raise ValueError("no cell fits: depths above 1 belong to --pde dr --variant 2")
         if flags.report:
-            study_report.write(find(read(flags.results), preset=flags.preset), flags.docs)
-        elif flags.list:
-            for seed, cell in itertools.product(flags.seeds, cells(flags)):
-                print(shlex.join(["python", *command(cell, seed, flags.out)]))
-        else:
-            flags.results.parent.mkdir(parents=True, exist_ok=True)
-            total = None if flags.controls else len(list(jobs(flags)))  # controls await a search
-            failed.extend(run_all(jobs(flags), flags.results, total))
-        if failed:
-            heading = "These failed; the same command tries them again:"
-            print(heading, *failed, sep="\n  ", file=sys.stderr)
+            report.write_study(find(read(flags.results), preset=flags.preset), flags.docs)
+            return []
+        if flags.list:
+            for seed, settings in product(flags.seeds, cells(flags)):
+                print(shlex.join(["python", *command(settings, seed, flags.out)]))
+            return []
+        total = None if flags.controls else len(list(plan(flags)))  # controls await a search
+        configured = (
+            (name | {"config": asdict(da.configure(**name["settings"]))}, make)
+            for name, make in plan(flags)
+        )
+        return jobs.run_all(configured, flags.results, total)
 
-    return da.exit_status(work) or int(bool(failed))
+    return jobs.exit_status(work)
 
 
 if __name__ == "__main__":

@@ -1,23 +1,43 @@
-"""The study's tables and figures in docs/results.md, made from its file of results."""
+"""The tables and figures of docs/results.md, made from the study's and the benchmark's records.
 
-from collections.abc import Callable
+Each table goes into the page between its marks, `<!-- name -->` and `<!-- end -->`.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-import study_controls
-import study_verdicts
-from records import Record
-from study_records import DEPTHS, PAIRS, cell, find, mean, seconds
-from study_verdicts import Check, Estimate, error_ratio
-from tables import fill, short, table
+import verdicts
+from jobs import Record, find
+from verdicts import DEPTHS, PAIRS, Check, Estimate, cell, error_ratio, mean, seconds
 
 import deeponet_attention as da
 
 VARIANTS = " | ".join(f"Variant {v}" for v in da.VARIANTS)
 SETTINGS = "width", "layers", "train_functions", *da.BUDGET_COLUMNS.split()
+
+
+def short(x: float) -> str:
+    return f"{x:.2e}".replace("e-0", "e-")
+
+
+def table(head: str, rows: Iterable[Sequence[object]]) -> str:
+    names, rows = head.split(" | "), list(rows)
+    if not rows:
+        return "Not yet run.\n"
+    return "".join(f"| {' | '.join(map(str, r))} |\n" for r in [names, ["---"] * len(names), *rows])
+
+
+def fill(page: str, tables: dict[str, str]) -> str:
+    marks = r"(<!-- (\w+) -->\n)(.*?)(<!-- end -->)"
+    return re.sub(marks, lambda m: m[1] + tables.get(m[2], m[3]) + m[4], page, flags=re.DOTALL)
+
+
+# The study ------------------------------------------------------------------------------------
 
 
 def parameters(**settings: Any) -> int:
@@ -89,7 +109,7 @@ def paper_tables(records: list[Record], preset: str) -> dict[str, str]:
 
 def control_tables(records: list[Record]) -> dict[str, str]:
     sides = []
-    for optimizer, encoding in product(study_controls.SIDES, study_controls.SIDES.values()):
+    for optimizer, encoding in product(verdicts.SIDES, verdicts.SIDES.values()):
         found = find(records, part="optimiser", optimizer=optimizer, encoding=encoding)
         runs = {v: find(found, variant=v) for v in da.VARIANTS}
         if found:
@@ -98,8 +118,8 @@ def control_tables(records: list[Record]) -> dict[str, str]:
             sides.append([optimizer, encoding, rate, *map(error, runs.values()), lead])
     rates = [
         [optimizer, rate, short(e)]
-        for optimizer in study_controls.SIDES
-        for rate, e in study_controls.shared_errors(records, optimizer).items()
+        for optimizer in verdicts.SIDES
+        for rate, e in verdicts.shared_errors(records, optimizer).items()
     ]
 
     longer, second = find(records, part="equal time"), cell(records, "dr", "data", 2)
@@ -109,33 +129,31 @@ def control_tables(records: list[Record]) -> dict[str, str]:
     ]
     encodings = [
         ["none" if where == "none" else encoding, where, error(found)]
-        for encoding, where in study_controls.ENCODINGS
+        for encoding, where in verdicts.ENCODINGS
         if (found := find(records, part="encoding", encoding=encoding, encoded=where))
     ]
     return {
         "optimiser": table(f"Optimiser | Encoding | Rate | {VARIANTS} | Variant 1 ÷ 2", sides),
         "rates": table("Optimiser | Rate | Validation error", rates),
-        "adam": checks_table(study_verdicts.adam_checks(records)),
+        "adam": checks_table(verdicts.adam_checks(records)),
         "equal_time": table("Variant 1's steps | Its error | ÷ variant 2's", equal),
         "encodings": table("Encoding | Added to | Error", encodings),
     }
 
 
-def tables(records: list[Record]) -> dict[str, str]:
-    checks = study_verdicts.study_checks(records)
+def study_tables(records: list[Record]) -> dict[str, str]:
+    checks = verdicts.study_checks(records)
 
     def claim_row(number: int, text: str) -> list[object]:
         own = [check for check in checks if check.claim == number]
-        counts = [
-            sum(c.verdict == v for c in own) for v in (study_verdicts.HOLDS, study_verdicts.FAILS)
-        ]
+        counts = [sum(c.verdict == v for c in own) for v in (verdicts.HOLDS, verdicts.FAILS)]
         missing = sum(check.estimate is None for check in own)
-        verdict = f"**{study_verdicts.verdict(own)}**"
+        verdict = f"**{verdicts.verdict(own)}**"
         return [number, text, verdict, *counts, len(own) - sum(counts) - missing, missing]
 
     claims = table(
         "Claim | The paper says | Verdict | Ratios for | Against | Unclear | Not run",
-        (claim_row(*claim) for claim in study_verdicts.CLAIMS.items()),
+        (claim_row(*claim) for claim in verdicts.CLAIMS.items()),
     )
     made = paper_tables(records, records[0]["config"]["preset"]) | control_tables(records)
     return made | {"claims": claims, "checks": checks_table(checks)}
@@ -148,7 +166,7 @@ def figure_names(records: list[Record]) -> list[str]:
     return [name for name in shown if shown[name]]
 
 
-def draw(records: list[Record], name: str) -> Any:
+def draw_study(records: list[Record], name: str) -> Any:
     """The error by variant, time or depth. A dot is a seed."""
     from matplotlib.figure import Figure
 
@@ -191,10 +209,10 @@ def draw(records: list[Record], name: str) -> Any:
 
 def filled(page: str, records: list[Record]) -> str:
     links = (f"![Error by {name}](figures/study-{name}.png)\n" for name in figure_names(records))
-    return fill(page, tables(records) | {"figures": "".join(links)})
+    return fill(page, study_tables(records) | {"figures": "".join(links)})
 
 
-def write(records: list[Record], docs: Path) -> None:
+def write_study(records: list[Record], docs: Path) -> None:
     if not records:
         raise ValueError("the file has no results of this preset: check --results and --preset")
     if any("steps" in r["settings"] for r in find(records, part="cells")):
@@ -202,4 +220,121 @@ def write(records: list[Record], docs: Path) -> None:
     page = docs / "results.md"
     da.write_text(page, filled(page.read_text("utf-8"), records))
     for name in figure_names(records):
-        draw(records, name).savefig(docs / f"figures/study-{name}.png")
+        draw_study(records, name).savefig(docs / f"figures/study-{name}.png")
+
+
+# The benchmark --------------------------------------------------------------------------------
+
+COSTS = "Error | Training s | Step ms | Compile s | Inference ms | Peak GB"
+
+
+def costs(r: Record) -> list[str]:
+    times = f"{r['train_seconds']:.0f}", f"{r['step_ms']:.1f}", f"{r['compile_seconds']:.0f}"
+    return [short(r["error_mean"]), *times, f"{r['inference_ms']:.1f}", f"{r['peak_gb']:.1f}"]
+
+
+def flags(settings: Record) -> str:
+    return "`" + " ".join(f"--{k.replace('_', '-')} {v}" for k, v in settings.items()) + "`"
+
+
+def label(r: Record) -> str:
+    s = r["settings"]
+    if r["kind"] == "training":
+        return f"Variant {s['variant']}"
+    schedule = "cosine from" if s["decay"] else "constant"
+    return f"DeepXDE, {s['activation']}, {schedule} {s['learning_rate']:g}"
+
+
+def benchmark_tables(records: list[Record]) -> dict[str, str]:
+    def preset_row(r: Record) -> list[object]:
+        c = r["config"]
+        cell = f"`{c['pde']}`", c["loss"], c["variant"], c["depth"], f"{r['parameters']:,}"
+        return [*cell, *costs(r)]
+
+    def peer_row(r: Record) -> list[object]:
+        loss = r["settings"]["loss"]
+        ours = find(records, part="peer", loss=loss, variant=2)
+        ratio = f"{r['error_mean'] / ours[0]['error_mean']:.1f}" if ours else ""
+        return [loss, label(r), *costs(r), ratio]
+
+    def search_row(loss: str, activation: str) -> list[object]:
+        runs = find(records, part="search", loss=loss, activation=activation, decay=True)
+        return [loss, activation, *(short(r["error_mean"]) for r in sorted(runs, key=rate))]
+
+    def rate(r: Record) -> float:
+        return r["settings"]["learning_rate"]
+
+    def step_row(r: Record) -> list[object]:
+        times = (f"{r[name]:.1f}" for name in ("data_ms", "physics_ms", "ratio"))
+        return [f"`{r['settings']['pde']}`", "{} × {}".format(*r["batch"]), *times]
+
+    def flags_row(r: Record) -> list[object]:
+        return [flags(r["settings"]), short(r["error_mean"])]
+
+    def scaling_row(variant: int) -> list[object]:
+        runs = find(records, part="scaling", variant=variant)
+        return [variant, *(f"{r['step_ms']:.1f} ms, {r['peak_gb']:.1f} GB" for r in runs)]
+
+    searched = find(records, part="search", decay=True)
+    networks = dict.fromkeys((r["settings"]["loss"], r["settings"]["activation"]) for r in searched)
+    scaling = find(records, part="scaling")
+    variants = sorted({r["settings"]["variant"] for r in scaling if r["kind"] == "scaling"})
+    return {
+        "presets": table(
+            f"Problem | Loss | Variant | Depth | Parameters | {COSTS}",
+            sorted(map(preset_row, find(records, part="presets")), key=str),
+        ),
+        "peer": table(
+            f"Loss | Model | {COSTS} | Error ÷ variant 2's",
+            map(peer_row, find(records, part="peer")),
+        ),
+        "search": table(
+            "Loss | Activation | " + " | ".join(f"{x:g}" for x in sorted(set(map(rate, searched)))),
+            (search_row(*network) for network in networks),
+        ),
+        "steps": table(
+            "Problem | Functions × points | Data step ms | Physics step ms | Ratio",
+            map(step_row, find(records, part="steps")),
+        ),
+        "scaling": table(
+            "Variant | The preset | 10 × functions | 10 × points | 10 × sensors",
+            map(scaling_row, variants),
+        ),
+        "million": table(
+            "Problem | Seconds | Peak GB",
+            ([f"`{r['settings']['pde']}`", f"{r['seconds']:.1f}", f"{r['peak_gb']:.1f}"]
+             for r in scaling if r["kind"] == "million_points"),
+        ),
+        **{
+            part: table(
+                "Flags | Error",
+                map(flags_row, find(records, part=part)),
+            )
+            for part in ("long", "departures")
+        },
+    }  # fmt: skip
+
+
+def draw_benchmark(records: list[Record]) -> Any:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 4.8), layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, loss in zip(panels, ("data", "physics"), strict=True):
+        for r in find(records, part="peer", loss=loss):
+            style = "o-" if r["kind"] == "training" else "x--"
+            axes.plot(*zip(*r["trace"], strict=True), style, ms=4, label=label(r))
+        axes.set(title=f"dr, {loss} loss", xlabel="seconds, with compiling", yscale="log")
+        axes.set_xlim(left=0)
+        axes.grid(alpha=0.3)
+        axes.legend(fontsize="small", loc="upper center", bbox_to_anchor=(0.5, -0.18))
+    panels[0].set_ylabel("mean relative L2 error, held out")
+    return figure
+
+
+def write_benchmark(records: list[Record], docs: Path) -> None:
+    if not find(records, part="presets"):
+        raise ValueError("the file has no results of the part `presets`: run that first")
+    page = docs / "results.md"
+    da.write_text(page, fill(page.read_text("utf-8"), benchmark_tables(records)))
+    draw_benchmark(records).savefig(docs / "figures/benchmark.png")

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from array_files import read_arrays
-from csv_tables import Table, read_table
 
 from deeponet_attention import unit_grid
+
+from .array_files import read_arrays
+from .csv_tables import Table, read_table
 
 MAX_CHANNELS = 8  # a longer last axis of gridded data is taken for an axis of the grid
 

@@ -6,10 +6,10 @@ import sys
 from dataclasses import asdict
 
 import benchmark
-import benchmark_report
+import jobs
 import measure
 import pytest
-from tables import fill
+import report
 
 import deeponet_attention as da
 
@@ -17,28 +17,44 @@ TINY = dict(
     pde="poisson", variant=1, width=8, layers=2, train_functions=8, steps=24, optimizer="adam"
 )
 ELSEWHERE = json.dumps({"format": 1, "records": [dict(part="steps", settings={}, machine={})]})
-RECORDS = benchmark.read(benchmark.HERE / "benchmark.json")
+RECORDS = jobs.read(benchmark.HERE / "benchmark.json")
 
 
 def test_a_traced_run_ends_on_the_error_of_a_plain_one(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     traced, plain = measure.training(**TINY), measure.resumable(**TINY)
     assert measure.resumable(**TINY) == plain and "already finished" in capsys.readouterr().out
-    assert traced["error"] == traced["trace"][-1][1] == plain["error"]
+    assert traced["error_mean"] == traced["trace"][-1][1] == plain["error_mean"]
     assert traced["trace"][-1][0] == traced["compile_seconds"] + traced["train_seconds"]
 
 
 def test_peak_memory_is_that_of_the_new_process():
     # Through a new process too, since a child's peak starts from its parent's, and pytest is large.
     script = (
-        "import sys, benchmark\n"
+        "import sys, jobs\n"
         "for size in 10**9, 1:\n"
         "    command = [sys.executable, '-c', f'b\"x\" * {size}; print(dict())']\n"
-        "    print(benchmark.in_new_process(command)['peak_gb'])"
+        "    print(jobs.in_new_process(command)['peak_gb'])"
     )
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=benchmark.HERE)
     large, small = map(float, printed.split())
     assert 1 < large < 1.1 and small < 0.5
+
+
+def test_a_measurement_needs_no_wait4(monkeypatch):
+    monkeypatch.delattr(jobs.os, "wait4", raising=False)
+    assert jobs.in_new_process([sys.executable, "-c", "print('{\"a\": 1}')"]) == {"a": 1}
+    with pytest.raises(ValueError, match="failed"):
+        jobs.in_new_process([sys.executable, "-c", "exit(3)"])
+
+
+def test_records_of_format_1_open_whole():
+    path = benchmark.HERE.parent / "tests/fixtures/format1/records.json"
+    saved = json.loads(path.read_bytes())["records"]
+    for old, new in zip(saved, jobs.read(path), strict=True):
+        assert old.pop("error" if "kind" in old else "error_mean") == new["error_mean"]
+        assert old.pop("config", {}).items() <= new.get("config", {}).items()
+        assert old.items() <= new.items() and new["seed"] == 0
 
 
 def test_a_part_resumes_after_a_failure(tmp_path, monkeypatch, capsys):
@@ -50,11 +66,11 @@ def test_a_part_resumes_after_a_failure(tmp_path, monkeypatch, capsys):
             raise ValueError("this measurement failed")
         return {}
 
-    monkeypatch.setattr(benchmark, "in_new_process", fails_once)
+    monkeypatch.setattr(jobs, "in_new_process", fails_once)
     command = ["steps", "--results", str(tmp_path / "results.json")]
-    assert [benchmark.main(command), benchmark.main(command)] == [2, 0]
-    assert asked == ["dr", "burgers", "burgers", "poisson"]
-    assert len(benchmark.read(tmp_path / "results.json")) == 3
+    assert [benchmark.main(command), benchmark.main(command)] == [1, 0]
+    assert asked == ["dr", "burgers", "poisson", "burgers"]
+    assert len(jobs.read(tmp_path / "results.json")) == 3
 
 
 @pytest.mark.parametrize(
@@ -78,7 +94,8 @@ def test_what_cannot_be_measured_is_refused(part, content, cause, tmp_path, caps
 
 def test_the_docs_show_the_recorded_results():
     page = (benchmark.HERE.parent / "docs/results.md").read_text("utf-8")
-    assert "<!-- presets -->" in page and fill(page, benchmark_report.tables(RECORDS)) == page
+    assert "<!-- presets -->" in page
+    assert report.fill(page, report.benchmark_tables(RECORDS)) == page
 
 
 def test_the_recorded_runs_have_todays_settings():

@@ -1,15 +1,20 @@
-"""The paper's eight claims, each as ratios that the results can bear out or contradict."""
+"""What the study compares, and the paper's eight claims as ratios that it can test."""
 
 from collections.abc import Callable, Iterator
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import NamedTuple
 
 import numpy as np
-from records import Record
+from jobs import Record, find
 from scipy import stats
-from study_records import DEPTHS, PAIRS, cell, find, round_seconds
 
 import deeponet_attention as da
+
+PAIRS = [(pde, loss) for loss in ("data", "physics") for pde in da.BENCHMARKS]
+DEPTHS = 1, 2, 4, 8
+SIDES = {"adam": "paper", "muon": "tuned"}  # Adam goes with the paper's encodings
+RATES = {"adam": (2e-3, 4e-3, 8e-3, 1.6e-2), "muon": (2e-3, 4e-3, 8e-3)}
+ENCODINGS = [("tuned", "none"), *product(("paper", "tuned"), ("tokens", "query", "both"))]
 
 DRAWS = 2000
 SEED_NOISE = 1.4  # most seeds differ by about 20% either way, which fewer than three can't show
@@ -26,6 +31,38 @@ CLAIMS = {
     8: "Variant 5 trains 4.82× (data) and 6.37× (physics) as long as variant 1",
 }
 Estimate = tuple[float, float, float] | None  # a ratio and its 95% interval; None without results
+
+
+def cell(
+    records: list[Record], pde: str, loss: str, variant: int, depth: int = 1, part: str = "cells"
+) -> list[Record]:
+    return find(records, part=part, pde=pde, loss=loss, variant=variant, depth=depth)
+
+
+def mean(runs: list[Record], name: str = "error_mean") -> float:
+    return float(np.mean([run[name] for run in runs]))
+
+
+def round_seconds(timed: Record) -> np.ndarray:
+    """A cell's training time, once for each round of its short pass."""
+    return np.array(timed["step_ms"]) * timed["config"]["steps"] / 1e3
+
+
+def seconds(timed: Record) -> float:
+    return float(np.median(round_seconds(timed)))
+
+
+def shared_errors(records: list[Record], optimizer: str) -> dict[float, float]:
+    """For each rate that all five variants finished: the geometric mean of their errors."""
+    found = {
+        rate: find(records, part="search", optimizer=optimizer, learning_rate=rate)
+        for rate in RATES[optimizer]
+    }
+    return {
+        rate: float(np.exp(np.mean([np.log(run["error_mean"]) for run in runs])))
+        for rate, runs in found.items()
+        if len(runs) == len(da.VARIANTS)
+    }
 
 
 class Check(NamedTuple):

@@ -1,10 +1,11 @@
-"""The two examples, and every snippet in docs/usage.md."""
+"""The examples, and every snippet in docs/usage.md."""
 
 import json
 import re
 import shlex
 from pathlib import Path
 
+import cole_hopf
 import look_inside
 import numpy as np
 import own_data
@@ -16,6 +17,11 @@ import solvers
 
 ROOT = Path(__file__).parents[1]
 SMALL = ["--width", "16", "--layers", "2", "--points", "16", "--steps", "3000"]
+
+
+def test_burgers_solution_is_one_head_whose_keys_need_a_running_integral():
+    with_integral, without = cole_hopf.errors(2)
+    assert with_integral < 1e-6 and without > 0.05
 
 
 def two_channels(seed=0):

@@ -5,14 +5,14 @@ import json
 import shlex
 from dataclasses import asdict
 
+import jobs
 import numpy as np
 import pytest
+import report
 import study
-import study_controls
-import study_report
-import study_verdicts
-from records import read
-from study_verdicts import FAILS, HOLDS, OPEN
+import verdicts
+from jobs import read
+from verdicts import FAILS, HOLDS, OPEN
 
 import deeponet_attention as da
 
@@ -45,13 +45,11 @@ def test_it_survives_a_failed_run_and_skips_a_finished_one(tmp_path, capsys):
 def test_a_problem_and_loss_are_timed_together_and_each_cell_gets_its_own(tmp_path, monkeypatch):
     groups = []
 
-    def check_output(command):
-        groups.append(json.loads(command[-1])["cells"])
-        return json.dumps([{"timed": cell} for cell in groups[-1]])
+    def measured(kind, cells):
+        groups.append(cells)
+        return {"cells": [{"timed": cell} for cell in cells]}
 
-    monkeypatch.setattr(study.subprocess, "check_output", check_output)
-    monkeypatch.setattr(study, "commit", lambda: "unknown")
-    monkeypatch.setattr(study, "machine", dict)
+    monkeypatch.setattr(jobs, "measured", measured)
     assert study.main(["--times", "--out", str(tmp_path)]) == 0
     assert [len(group) for group in groups] == [8, 5, 5, 8, 5, 5]
     assert [r["timed"] == r["settings"] for r in read(tmp_path / "study.json")] == [True] * 36
@@ -80,27 +78,27 @@ def as_in_the_paper(seeds=(0, 1, 2)):
     return records
 
 
-def verdicts(records):
-    checks = study_verdicts.study_checks(records)
-    return [study_verdicts.verdict([c for c in checks if c.claim == n]) for n in range(1, 9)]
+def judged(records):
+    checks = verdicts.study_checks(records)
+    return [verdicts.verdict([c for c in checks if c.claim == n]) for n in range(1, 9)]
 
 
 def test_verdicts_follow_the_results():
     records = as_in_the_paper()
-    assert verdicts(records) == [HOLDS] * 8 and verdicts([]) == [OPEN] * 8
+    assert judged(records) == [HOLDS] * 8 and judged([]) == [OPEN] * 8
     # One seed cannot tell apart errors that differ by a quarter.
-    assert verdicts(as_in_the_paper([0]))[:6] == [HOLDS, HOLDS, OPEN, OPEN, OPEN, OPEN]
+    assert judged(as_in_the_paper([0]))[:6] == [HOLDS, HOLDS, OPEN, OPEN, OPEN, OPEN]
     for run in study.find(records, part="cells", pde="burgers", loss="data", variant=5):
         run["errors"] = [20 * error for error in run["errors"]]
-    assert verdicts(records)[:5] == [FAILS, HOLDS, FAILS, HOLDS, HOLDS]
+    assert judged(records)[:5] == [FAILS, HOLDS, FAILS, HOLDS, HOLDS]
 
 
 def test_the_bootstrap_is_paired():
     over, under = ([made_up(error, seed=k) for k in range(3)] for error in (1.01, 1))
-    assert study_verdicts.error_ratio(over, under) == pytest.approx([1.01] * 3)
+    assert verdicts.error_ratio(over, under) == pytest.approx([1.01] * 3)
     for run in under:
         run["errors"].reverse()
-    _, low, high = study_verdicts.error_ratio(over, under)
+    _, low, high = verdicts.error_ratio(over, under)
     assert low < 0.95 and high > 1.05
 
 
@@ -110,7 +108,7 @@ def test_an_interval_from_three_seeds_holds_the_truth_95_times_in_100():
     def runs():  # both sides are alike, so the true ratio is 1
         return [dict(seed=k, errors=draw(0, 0.15) * draw(0, 0.1, 50)) for k in range(3)]
 
-    intervals = [study_verdicts.error_ratio(runs(), runs())[1:] for _ in range(400)]
+    intervals = [verdicts.error_ratio(runs(), runs())[1:] for _ in range(400)]
     assert 0.92 < np.mean([low < 1 < high for low, high in intervals]) < 0.98
 
 
@@ -123,10 +121,10 @@ def test_the_controls_share_one_rate_and_equal_the_time(tmp_path, monkeypatch):
         run = made_up(20 + abs(np.log(config.learning_rate / best)) + next(counter) / 1e3)
         return {key: run[key] for key in ("errors", "error_mean", "error_std")}
 
-    monkeypatch.setattr(study_controls, "train", train)
+    monkeypatch.setattr(study, "train_control", train)
     command, path = ["--controls", "--out", str(tmp_path)], tmp_path / "study.json"
     assert study.main(command) == 2  # no times yet
-    study.write(path, as_in_the_paper())
+    jobs.write(path, as_in_the_paper())
     assert study.main(command) == 0
     records = read(path)
     cell_errors = [r["errors"] for r in study.find(records, part="cells")]
@@ -141,7 +139,7 @@ def test_the_controls_share_one_rate_and_equal_the_time(tmp_path, monkeypatch):
     assert len({r["error_mean"] for r in study.find(records, **swapped)}) == 1
     (longer,) = study.find(records, part="equal time")
     assert longer["config"]["steps"] == round(3.6 * da.configure().steps)
-    tables = study_report.control_tables(records)
+    tables = report.control_tables(records)
     assert tables.pop("optimiser").count("–") == 6  # the swapped sides lack variants 3 to 5
     assert not any("–" in t or "Not yet" in t for t in tables.values())
     assert "1 ÷ 1" not in tables["adam"]  # though no variant beats variant 1 here
@@ -151,7 +149,7 @@ def test_a_control_drops_the_encodings_that_it_names_and_searches_apart():
     config = da.configure(loss="physics", train_functions=2)
 
     def task(part, encoded):
-        return study_controls.make_task(config, dict(part=part, encoded=encoded))
+        return study.control_task(config, dict(part=part, encoded=encoded))
 
     for encoded, kept in dict(none=[0, 0], tokens=[2, 0], query=[0, 2], both=[2, 2]).items():
         problem = task("encoding", encoded).problem
@@ -163,5 +161,5 @@ def test_a_control_drops_the_encodings_that_it_names_and_searches_apart():
 
 def test_the_docs_show_the_recorded_results_of_todays_presets():
     page = (study.HERE.parent / "docs/results.md").read_text("utf-8")
-    assert "<!-- table3 -->" in page and study_report.filled(page, RECORDS) == page
+    assert "<!-- table3 -->" in page and report.filled(page, RECORDS) == page
     assert all(r["config"] == asdict(da.configure(**r["settings"])) for r in RECORDS)

@@ -2,12 +2,11 @@
 
 import os
 
-import array_files
-import csv_tables
 import numpy as np
 import pytest
 import scipy.io
-from layouts import Functions, read
+from readers import array_files, csv_tables
+from readers.layouts import Functions, read
 
 from deeponet_attention import unit_grid
 
