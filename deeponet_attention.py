@@ -27,6 +27,7 @@ JAX:     `jnp` is NumPy; `vmap(f)` applies f to each row; `grad(f)` differentiat
 import argparse
 import hashlib
 import json
+import math
 import os
 import sys
 import tempfile
@@ -44,6 +45,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.flatten_util import ravel_pytree
 from jax.scipy.ndimage import map_coordinates
 
 import solvers
@@ -160,6 +162,13 @@ def attention(q: Array, k: Array, v: Array, heads: int, head: Callable = one_hea
 # γ(x) = (sin ω₁x, sin ω₂x, ..., cos ω₁x, cos ω₂x, ...).  Since γ(x)·γ(x') = Σ cos ω(x - x'),
 # the dot product of two such vectors measures their closeness.
 
+
+def sinusoids(x: Array, omega: Array, width: int) -> Array:  # γ: (d,), (count,) -> (width,)
+    angles = jnp.outer(x, omega)
+    gamma = jnp.hstack([jnp.sin(angles), jnp.cos(angles)]).ravel()
+    return jnp.pad(gamma, (0, width - len(gamma)))
+
+
 Encoding = tuple[tuple[str, float], ...]  # for each coordinate, a (kind, number) that chooses ω
 
 
@@ -184,7 +193,7 @@ def positional_encoding(x: Array, width: int, encoding: Encoding) -> Array:
     gamma = jnp.zeros(0, x.dtype)
     for coordinate, (kind, number) in zip(x, encoding, strict=False):
         omega = frequencies(kind, number, width // (2 * len(encoding))).astype(x.dtype)
-        gamma = jnp.concatenate([gamma, jnp.sin(omega * coordinate), jnp.cos(omega * coordinate)])
+        gamma = jnp.hstack([gamma, sinusoids(coordinate, omega, 2 * len(omega))])
     return jnp.pad(gamma, (0, width - len(gamma)))
 
 
@@ -193,12 +202,9 @@ def init_tokens(embed_key: Array, ffn_key: Array, c_a: int, width: int) -> Param
     return {"embed": embed, "token_ffn": init_mlp(ffn_key, [width, width, width])}
 
 
-def tokenise(params: Params, a: Array, sensors: Array, encoding: Encoding, b: Any = 0.0) -> Array:
-    """(m, c_a) readings at `sensors` in the unit box -> (m, p). Variant 4 adds its branch, b."""
-    embedded = mlp(params["embed"], a) + b
-    width = embedded.shape[1]
-    gamma = jax.vmap(lambda x: positional_encoding(x, width, encoding))(sensors)
-    return mlp(params["token_ffn"], embedded) + gamma
+def tokenise(params: Params, a: Array, gamma: Array, extra: Any = 0.0) -> Array:
+    """(m, c_a) readings, and γ at their sensors -> (m, p). `extra` goes in before the network."""
+    return mlp(params["token_ffn"], mlp(params["embed"], a) + extra) + gamma
 
 
 # 4. A DeepONet with cross-attention -----------------------------------------------------------
@@ -274,14 +280,13 @@ def init_attention_deeponet(key: Array, d: int, width: int, depth: int = 1) -> P
     return params
 
 
-def attention_deeponet(
-    params: Params, a: Array, x: Array, sensors: Array, encoding: Encoding, heads: int
-) -> Array:  # (m, 1), (d,) -> (1,)
-    """Variant 2, whole."""
-    keys_values = keys_and_values(params["cross"], tokenise(params, a, sensors, encoding))
+def attention_deeponet(params: Params, a: Array, x: Array, sensors: Array, heads: int = 2) -> Array:
+    """Variant 2, whole: (m, 1) readings at (m, ·) sensors, and a point (d,) -> (1,)."""
     tau = trunk(params["trunk"], x)
-    z = tau + positional_encoding(x, len(tau), encoding)
-    return read_out(params, cross_attention(params["cross"], z, keys_values, heads))
+    omega = 2 * jnp.pi * jnp.linspace(0.25, 3, len(tau) // (2 * max(len(x), sensors.shape[1])))
+    gamma = partial(sinusoids, omega=omega, width=len(tau))
+    keys_values = keys_and_values(params["cross"], tokenise(params, a, jax.vmap(gamma)(sensors)))
+    return read_out(params, cross_attention(params["cross"], tau + gamma(x), keys_values, heads))
 
 
 # 5. The five variants -------------------------------------------------------------------------
@@ -337,9 +342,15 @@ class Config:  # A saved file that lacks a setting gets its default, so no defau
     functions: int = setting("functions drawn at each step", default=8)
     points: int = setting("points drawn for each of those functions", default=48)
     steps: int = setting("training steps", default=22_000)
-    optimizer: str = setting("the optimiser", "adam", "muon", default="muon")
+    optimizer: str = setting("the optimiser", "adam", "muon", "gauss-newton", default="muon")
     learning_rate: float = setting("the peak learning rate", default=4e-3)
     condition_weight: float = setting("weight of the initial and boundary terms", default=1.0)
+    finish_share: float = setting("gauss-newton: its share of the steps, after Muon", default=0.2)
+    finish_functions: int = setting("gauss-newton: functions at each step", default=32)
+    finish_points: int = setting("gauss-newton: points for each of those", default=8)
+    finish_rate: float = setting("gauss-newton: the first step's length", default=0.15)
+    finish_momentum: float = setting("gauss-newton: the momentum, below 1", default=0.99)
+    damping: float = setting("gauss-newton: the damping, relative to the kernel", default=1e-5)
 
 
 Field = Callable[[Array], Array]  # a function of one point, such as u: (d,) -> (c_u,)
@@ -408,7 +419,8 @@ def encode(params: Params, config: Config, problem: Problem, a: Array) -> Any:  
     if not parts.tokens:
         return b
     sensors = unit_box(problem.sensors).standardise(problem.sensors)
-    tokens = tokenise(params, a, jnp.asarray(sensors, a.dtype), problem.token_encoding, b)
+    gamma = jax.vmap(lambda x: positional_encoding(x, config.width, problem.token_encoding))
+    tokens = tokenise(params, a, gamma(jnp.asarray(sensors, a.dtype)), b)
     if parts.self_attention:
         tokens = self_attention(params["self"], tokens, config.heads)
     if parts.cross_attention:
@@ -640,14 +652,14 @@ def weight(model: Model, term: str) -> float:
     return model.config.condition_weight if term in model.problem.conditions else 1.0
 
 
-def batch_loss(model: Model, data: Data, key: Array) -> tuple[Array, dict[str, Array]]:
-    """One step's total loss, and its terms."""
+def batch_loss(model: Model, data: Data, key: Array, first: int = 0) -> tuple[Array, dict]:
+    """One step's total loss, and its terms, for functions drawn from number `first` on."""
 
     def one_function(i: Array, key: Array) -> dict[str, Array]:
         return mean_squares(mismatches(model, data, i, key, model.config.points))
 
     keys = jax.random.split(key, model.config.functions + 1)
-    drawn = jax.random.randint(keys[0], (model.config.functions,), 0, len(data.inputs))
+    drawn = jax.random.randint(keys[0], (model.config.functions,), first, len(data.inputs))
     terms = jax.tree.map(jnp.mean, jax.vmap(one_function)(drawn, keys[1:]))
     return jnp.array([weight(model, name) * terms[name] for name in terms]).sum(), terms
 
@@ -667,35 +679,48 @@ class State(NamedTuple):
     history: dict[str, Array]  # each loss term, at each step
 
 
+def descent_steps(config: Config) -> int:
+    """All of the steps, unless section 9 is to take the last ones."""
+    share = config.finish_share if config.optimizer == "gauss-newton" else 0
+    return config.steps - int(share * config.steps)
+
+
 def make_optimizer(config: Config) -> optax.GradientTransformation:
     def rate(step: Any) -> Array:  # up over the first 2% of the steps, then down to 0 on a parabola
-        done = (step + 0.5) / config.steps
+        done = (step + 0.5) / descent_steps(config)
         return config.learning_rate * jnp.minimum(done / 0.02, 1) * (1 - done) ** 2
 
     # Adam rescales each weight's update by itself. Muon rescales each matrix's as a whole, so
     # that all of its directions learn at the same pace.
-    updates = {"adam": optax.adam(rate), "muon": optax.contrib.muon(rate, beta=0.98)}
-    return optax.chain(optax.clip_by_global_norm(1.0), updates[config.optimizer])
+    update = optax.adam(rate) if config.optimizer == "adam" else optax.contrib.muon(rate, beta=0.98)
+    return optax.chain(optax.clip_by_global_norm(1.0), update)
 
 
 def init_state(model: Model, data: Data, key: Array) -> State:
     _, terms = jax.eval_shape(batch_loss, model, data, key)  # only to learn the terms' names
     history = {name: jnp.zeros(model.config.steps) for name in terms}
-    return State(model, make_optimizer(model.config).init(model), jnp.array(0), history)
+    moments = make_optimizer(model.config).init(model)
+    if model.config.optimizer == "gauss-newton":  # section 9 adds a velocity, and a spare model
+        moments = (moments, jax.tree.map(jnp.zeros_like, model), model)
+    return State(model, moments, jnp.array(0), history)
+
+
+def advance(state: State, model: Model, moments: Any, terms: dict[str, Array]) -> State:
+    history = {name: state.history[name].at[state.step].set(terms[name]) for name in terms}
+    return State(model, moments, state.step + 1, history)
 
 
 @jax.jit
 @jax.default_matmul_precision("highest")
-def train(state: State, data: Data, key: Array, stop: int) -> State:
-    """Take steps until `state.step` reaches `stop`."""
+def descend(state: State, data: Data, key: Array, stop: int) -> State:
+    """Take steps of gradient descent until `state.step` reaches `stop`."""
 
     def take_step(state: State) -> State:
-        model, moments, step, history = state
+        model, moments, step, _ = state
         step_key = jax.random.fold_in(key, step)
         grads, terms = jax.grad(batch_loss, has_aux=True)(model, data, step_key)
         updates, moments = make_optimizer(model.config).update(grads, moments, model)
-        history = {name: history[name].at[step].set(terms[name]) for name in history}
-        return State(optax.apply_updates(model, updates), moments, step + 1, history)
+        return advance(state, optax.apply_updates(model, updates), moments, terms)
 
     return jax.lax.while_loop(lambda state: state.step < stop, take_step, state)
 
@@ -716,22 +741,122 @@ def first_run(steps: int = 2000) -> float:
     model = Model(init_params(init_key, config, problem), config, problem, as_is, as_is, as_is)
 
     data = Data(*solvers.data_set("dr", stream=0, count=1000, solved=False))
-    model = train(init_state(model, data, key), data, key, steps).model
+    model = descend(init_state(model, data, key), data, key, steps).model
 
     inputs, points, values = solvers.data_set("dr", stream=1, count=20)
     predicted = np.array([apply(model, a, points) for a in inputs])
     return relative_errors(predicted, values).mean()
 
 
+# 9. Optional: a Gauss–Newton finish -----------------------------------------------------------
+#
+# Gradient descent crawls once the error is small. But a batch's loss is a sum of n squares, ‖r‖²,
+# and near the weights w, r is nearly linear:  r(w - φ) ≈ r - J φ.  So solve J φ = r. With far
+# fewer mismatches than weights, that takes only an n × n system. Of its many solutions, take the
+# one nearest to the last step's, which then remembers earlier batches too (SPRING: Goldshlager,
+# Abrahamsen and Lin 2024). From a random start this does poorly, so Muon comes first.
+#
+#     φ <- μ φ + Jᵀ (J Jᵀ + λ I)⁻¹ (r - μ J φ),    w <- w - η φ
+
+
+def gauss_newton(jacobian: Array, r: Array, guess: Array, damping: float) -> Array:
+    """The φ near `guess` that nearly solves J φ = r; or 0, if float32 cannot factorise J Jᵀ."""
+    kernel = jacobian @ jacobian.T
+    kernel += damping * jnp.trace(kernel) / len(r) * jnp.eye(len(r))
+    phi = guess + jax.scipy.linalg.solve(kernel, r - jacobian @ guess, assume_a="pos") @ jacobian
+    return jnp.where(jnp.isfinite(phi).all(), phi, 0)
+
+
+def movable(model: Model) -> Params:
+    """Each row of J would cost a pass back through every token, so how they are made stays put."""
+    fixed = ["embed", "token_ffn"] + ["self"] * (len(model.problem.sensors) > 256)
+    return {name: part for name, part in model.params.items() if name not in fixed}
+
+
+def with_weights(model: Model, w: Array) -> Model:
+    _, unravel = ravel_pytree(movable(model))
+    return replace(model, params=model.params | unravel(w))
+
+
+def linearise(model: Model, data: Data, term: str, drawn: Array, key: Array) -> tuple[Array, Array]:
+    """One term's mismatches r (n,) for the drawn functions, and their Jacobian J (n, weights)."""
+    count = model.config.finish_points
+    count = max(1, count // 4) if term in model.problem.conditions else count
+
+    def at_one_point(w: Array, i: Array, key: Array) -> Array:
+        r = mismatches(with_weights(model, w), data, i, key, 1)[term].ravel()
+        # Several channels make one row: a sum with random signs has their mean square.
+        signs = jax.random.rademacher(jax.random.fold_in(key, 1), r.shape) if r.size > 1 else 1
+        return jnp.sum(signs * r) / (len(drawn) * count) ** 0.5
+
+    w, _ = ravel_pytree(movable(model))
+    one_function = jax.vmap(partial(jax.value_and_grad(at_one_point), w), in_axes=(None, 0))
+    r, jacobian = jax.vmap(one_function)(drawn, jax.random.split(key, (len(drawn), count)))
+    return r.ravel(), jacobian.reshape(r.size, -1)
+
+
+def finishing_step(state: State, data: Data, key: Array, functions: int) -> State:
+    """One step, on a batch from the first `functions` of the data."""
+    model, (moments, velocity, spare), step, history = state
+    config = model.config
+    keys = jax.random.split(jax.random.fold_in(key, step), len(history) + 1)
+    drawn = jax.random.randint(keys[-1], (config.finish_functions,), 0, functions)
+    terms, rs, jacobians = {}, [], []
+    for term, term_key in zip(history, keys[:-1], strict=True):
+        r, jacobian = linearise(model, data, term, drawn, term_key)
+        terms[term] = jnp.sum(r**2)
+        rs.append(weight(model, term) ** 0.5 * r)
+        jacobians.append(weight(model, term) ** 0.5 * jacobian)
+
+    guess = config.finish_momentum * ravel_pytree(movable(velocity))[0]
+    phi = gauss_newton(jnp.vstack(jacobians), jnp.hstack(rs), guess, config.damping)
+    rate = config.finish_rate * (config.steps - step) / (config.steps - descent_steps(config))
+    rate = jnp.minimum(rate, 0.1 / jnp.linalg.norm(phi))  # r is linear only over a short way
+    model = with_weights(model, ravel_pytree(movable(model))[0] - rate * phi)
+    return advance(state, model, (moments, with_weights(velocity, phi), spare), terms)
+
+
+@jax.jit
+@jax.default_matmul_precision("highest")
+def train(state: State, data: Data, key: Array, stop: int) -> State:
+    """Take steps until `state.step` reaches `stop`: `descend`, then finish if the config asks."""
+    config = state.model.config
+    if config.optimizer != "gauss-newton":
+        return descend(state, data, key, stop)
+
+    switch = descent_steps(config)
+    moments, velocity, spare = state.optimizer
+    state = descend(state._replace(optimizer=moments), data, key, jnp.minimum(stop, switch))
+    spare = optax.tree.where(state.step <= switch, state.model, spare)  # Muon's last model
+    state = state._replace(optimizer=(state.optimizer, velocity, spare))
+
+    # The finish may blow up, or fit noise. So it never sees the last twentieth of the functions,
+    # and unless it beats Muon's model on those, that model is the result.
+    seen = max(1, len(data.inputs) * 19 // 20)
+    take_step = partial(finishing_step, data=data, key=key, functions=seen)
+    state = jax.lax.while_loop(lambda state: state.step < stop, take_step, state)
+
+    def unseen_loss(model: Model) -> Array:
+        first = min(seen, len(data.inputs) - 1)
+        keys = jax.random.split(key, 32)
+        return jax.lax.map(lambda key: batch_loss(model, data, key, first)[0], keys).mean()
+
+    def better(model: Model) -> Model:
+        return optax.tree.where(unseen_loss(model) < unseen_loss(spare), model, spare)
+
+    model = jax.lax.cond(state.step == config.steps, better, lambda model: model, state.model)
+    return state._replace(model=model)
+
+
 # ==============================================================================================
 # The tutorial ends here. What follows runs it: presets, data, checkpoints and the command line.
 # ==============================================================================================
 
-FORMAT = 1  # of checkpoints and of result.json
+FORMAT = 2  # of checkpoints and of result.json. Format 1 has fewer settings and results.
 BENCHMARKS = {"dr": diffusion_reaction, "burgers": burgers, "poisson": poisson}
 DEFAULTS: dict[str, Any] = dict(pde="dr", variant=2, loss="data", depth=1, preset="cpu")
 PRESETS: dict[str, dict[str, Any]] = {
-    "cpu": dict(width=32, layers=3, encoding="tuned", optimizer="muon"),
+    "cpu": dict(width=32, layers=3, encoding="tuned", optimizer="gauss-newton"),
     "paper": dict(width=128, layers=4, encoding="paper", optimizer="adam"),
 }
 BUDGET_COLUMNS = "heads max_cycles functions points steps learning_rate condition_weight"
@@ -749,6 +874,16 @@ BUDGETS: dict[tuple, tuple] = {  # never by variant: the comparison is controlle
     ("paper", "poisson", "data"):    (4, 2, 32, 256, 100_000, 1e-3, 1.0),
     ("paper", "poisson", "physics"): (4, 2, 32, 256, 100_000, 1e-3, 1.0),
 }  # fmt: skip
+# With its own optimiser, gauss-newton, the cpu preset has these in place of the values above.
+FINISH_COLUMNS = "layers heads max_cycles points steps finish_share finish_functions finish_points"
+FINISH_BUDGETS: dict[tuple, tuple] = {
+    ("cpu", "dr", "data"):         (4, 4, 3, 32, 5000, 0.2, 32,  8),
+    ("cpu", "dr", "physics"):      (4, 2, 2, 16, 4000, 0.25, 16, 12),
+    ("cpu", "burgers", "data"):    (4, 4, 2, 32, 5500, 0.3, 32,  8),
+    ("cpu", "burgers", "physics"): (4, 4, 2, 16, 5500, 0.3, 16, 12),
+    ("cpu", "poisson", "data"):    (4, 8, 1, 32, 2500, 0.2, 16, 16),
+    ("cpu", "poisson", "physics"): (4, 8, 1, 16, 2000, 0.2,  8, 24),
+}  # fmt: skip
 
 
 def configure(**settings: Any) -> Config:
@@ -764,10 +899,16 @@ def configure(**settings: Any) -> Config:
             raise ValueError(f"{flag} must be one of {choices}, not {value!r}")
         if kind is not str and not (isinstance(value, (int, kind)) and 0 < value < 2**31):
             raise ValueError(f"{flag} must be a positive {kind.__name__} below 2^31, not {value!r}")
-    budget = BUDGETS[given["preset"], given["pde"], given["loss"]]
-    preset = PRESETS[given["preset"]] | dict(zip(BUDGET_COLUMNS.split(), budget, strict=True))
+    cell = given["preset"], given["pde"], given["loss"]
+    preset = PRESETS[cell[0]] | dict(zip(BUDGET_COLUMNS.split(), BUDGETS[cell], strict=True))
+    if (preset | given)["optimizer"] == "gauss-newton" and cell in FINISH_BUDGETS:
+        preset |= dict(zip(FINISH_COLUMNS.split(), FINISH_BUDGETS[cell], strict=True))
     preset["train_functions"] = 2000 if given["pde"] == "burgers" else 5000
     config = Config(**preset | given)
+    if "heads" not in given and config.width % config.heads:
+        config = replace(config, heads=math.gcd(config.width, config.heads))
+    if config.finish_share > 1 or config.finish_momentum >= 1:
+        raise ValueError("--finish-share must be at most 1, and --finish-momentum below 1")
     if config.width % config.heads:
         raise ValueError(f"--heads {config.heads} must divide --width {config.width}")
     if config.depth > 1 and not VARIANTS[config.variant].cross_attention:
@@ -845,23 +986,26 @@ def predict(model: Model, inputs: Any, points: Any) -> np.ndarray:
     return u[..., 0] if np.ndim(inputs) == 2 and u.shape[-1] == 1 else u
 
 
+def _fit_scale(x: np.ndarray) -> Scale:
+    """Each channel's mean and standard deviation, taken a function at a time to spare memory."""
+    mean = x.mean(axis=(0, 1), dtype=np.float64)
+    std = np.sqrt(np.mean([((row - mean) ** 2).mean(axis=0) for row in x], axis=0))
+    varies = x.max(axis=(0, 1)) > x.min(axis=(0, 1))
+    return Scale(tuple(mean), tuple(np.where(varies, std, 1)))
+
+
 def _prepare(config: Config, task: Task, key: Array) -> tuple[Model, Data]:
     """An untrained model, and its training data: standardised in float64, then on the device."""
-
-    def fit(x: np.ndarray) -> Scale:  # a function at a time, here and below, to spare memory
-        mean = x.mean(axis=(0, 1), dtype=np.float64)
-        std = np.sqrt(np.mean([((row - mean) ** 2).mean(axis=0) for row in x], axis=0))
-        return Scale(tuple(mean), tuple(np.where(np.ptp(x, axis=(0, 1)) > 0, std, 1)))
 
     def on_device(scale: Scale, x: np.ndarray) -> Array:
         rows = map(scale.standardise, x)
         return jnp.asarray(np.fromiter(rows, np.dtype((np.float32, x.shape[1:])), len(x)))
 
     problem, data, _ = task
-    a_scale = fit(data.inputs)
+    a_scale = _fit_scale(data.inputs)
     x_scale = unit_box(problem.box)
     if config.loss == "data":
-        u_scale = fit(data.values)
+        u_scale = _fit_scale(data.values)
         data = Data(*map(on_device, (a_scale, x_scale, u_scale), data))
     else:
         c_u = problem.output_channels
@@ -948,11 +1092,12 @@ def _resume(path: Path, arrays: dict[str, Any], fresh: State) -> State:
     for name, x in arrays.items():
         if name.startswith("state/optimizer/"):
             moments[name.partition("/params/")[2]].append(x)
+    count = np.minimum(arrays["state/step"], descent_steps(fresh.model.config))
     renamed = {}
     for name, x in _named(fresh.optimizer, "state/optimizer").items():
         parameter = name.partition("/params/")[2]
         if not parameter:  # a count of the steps, or a constant
-            renamed[name] = arrays["state/step"].astype(x.dtype) if x.dtype.kind == "i" else x
+            renamed[name] = count.astype(x.dtype) if x.dtype.kind == "i" else x
         elif moments[parameter]:
             renamed[name] = moments[parameter].pop(0)
     return _restore(path, arrays | renamed, fresh, "state")
@@ -999,6 +1144,40 @@ def _refuse_another_run(path: Path, found: dict[str, Any], wanted: dict[str, Any
         raise ValueError(f"{path} holds another run ({'; '.join(differences)}): change --out")
 
 
+def least_squares(train: Data, test: Data) -> np.ndarray | None:
+    """The held-out solutions by a linear map from the readings: a yardstick for any network.
+
+    None if the functions do not share their points, or if the fit would take minutes.
+    """
+    n, m = len(train.inputs), train.inputs[0].size
+    shared = train.values is not None and np.ndim(train.points) == 2
+    if not shared or not np.array_equal(train.points, test.points) or n * m * min(n, m) > 1e11:
+        return None
+    scale = _fit_scale(train.inputs)
+    known, new = (scale.standardise(x).reshape(len(x), m) for x in (train.inputs, test.inputs))
+    new = new - known.mean(axis=0)
+    left, s, right = np.linalg.svd(known - known.mean(axis=0), full_matrices=False)
+
+    # Ridge regression, as strong as best predicts each training function from all the others.
+    values = train.values.reshape(n, -1)
+    some = np.random.default_rng(0).integers(train.values.shape[1], size=32)
+    sample = _fit_scale(train.values[:, some]).standardise(train.values[:, some]).reshape(n, -1)
+    sample -= sample.mean(axis=0)
+
+    def left_out_error(ridge: float) -> float:
+        kept = s**2 / (s**2 + ridge)
+        misfit = sample - left @ (kept[:, None] * (left.T @ sample))
+        leverage = np.minimum(left**2 @ kept + 1 / n, 1 - 1e-13)
+        return np.mean((misfit / (1 - leverage[:, None])) ** 2)
+
+    ridge = min(max(s[0], 1) ** 2 * np.logspace(-12, 1, 14), key=left_out_error)
+    shares = (new @ right.T * s / (s**2 + ridge)) @ left.T  # of each training solution
+    shares += (1 - shares.sum(axis=1, keepdims=True)) / n
+    chunks = np.array_split(values, 1 + values.size // 10**7, axis=1)  # each is copied to float64
+    predicted = np.hstack([shares @ chunk for chunk in chunks])
+    return predicted.reshape(len(new), *train.values.shape[1:])
+
+
 def _score(model: Model, test: Data) -> dict[str, Any]:
     errors = relative_errors(predict(model, test.inputs, test.points), test.values).mean(axis=1)
     a = test.inputs[:1]
@@ -1015,6 +1194,7 @@ def _score(model: Model, test: Data) -> dict[str, Any]:
 
 
 def _check_finite(state: State) -> None:
+    """The finish is not checked: `train` falls back on Muon's model if that goes wrong."""
     finite = np.isfinite(sum(jax.device_get(state.history).values()))
     if not finite.all() or not all(np.isfinite(x).all() for x in jax.tree.leaves(state.model)):
         at = state.step if finite.all() else finite.argmin() + 1
@@ -1025,25 +1205,39 @@ def _train_aloud(
     state: State, data: Data, key: Array, record: dict[str, Any], path: Path | None, every: int
 ) -> State:
     """`train` to the end, with progress lines and checkpoints. Its times go into `record`."""
-    steps = state.model.config.steps
+    steps, switch = state.model.config.steps, descent_steps(state.model.config)
     clock = perf_counter()
     compiled = train.lower(state, data, key, 0).compile()
+    pace = {False: 0.0, True: 0.0}  # seconds a step, by whether it is one of the finish
+    if state.step < switch < steps - 3:  # a trial, so that the time left counts the dearer steps
+        trial = partial(compiled, state._replace(step=state.step * 0 + switch), data, key)
+        jax.block_until_ready(trial(switch + 1))
+        pace[True] = timeit.timeit(lambda: jax.block_until_ready(trial(switch + 3)), number=1) / 3
     record["compile_seconds"] = perf_counter() - clock
+
     step = shown = int(state.step)
     while step < steps:
-        step = min(step + 100, steps, (step // every + 1) * every)
+        start, finishing = step, step >= switch
+        step = min(step + 100, steps if finishing else switch, (step // every + 1) * every)
         clock = perf_counter()
         state = jax.block_until_ready(compiled(state, data, key, step))
-        record["train_seconds"] += perf_counter() - clock
-        _check_finite(state)
-        if path and (step % every == 0 or step == steps):
+        seconds = perf_counter() - clock
+        record["train_seconds"] += seconds
+        pace[finishing] = seconds / (step - start)
+        if not finishing:
+            _check_finite(state)
+        if path and (step % every == 0 or step in (switch, steps)):
             _save(path, state, record)
-        if not shown or 20 * step // steps > 20 * shown // steps:
+        if not shown or step == switch or 20 * step // steps > 20 * shown // steps:
             history = jax.device_get(state.history)
             terms = "  ".join(f"{k} loss {v[shown:step].mean():.2e}" for k, v in history.items())
-            left = record["train_seconds"] / step * (steps - step)
+            left = pace[False] * max(switch - step, 0) + pace[True] * (steps - max(switch, step))
             print(f"step {step:>6}/{steps}  {terms}  {left:.0f} s left", flush=True)
             shown = step
+        if step == switch < steps:
+            print("finishing with Gauss-Newton steps", flush=True)
+    if switch < steps and optax.tree.allclose(state.model, state.optimizer[2], rtol=0, atol=0):
+        print("the finish did not help, so Muon's model is kept: try --optimizer muon")
     return state
 
 
@@ -1063,6 +1257,8 @@ def _run(
     if state.step < config.steps:
         state = _train_aloud(state, data, key, record, path, every)
     record |= _score(state.model, task.test)
+    if (linear := least_squares(task.train, task.test)) is not None:
+        record["least_squares_error"] = float(relative_errors(linear, task.test.values).mean())
     return state.model, record | {"history": jax.device_get(state.history)}
 
 
@@ -1115,6 +1311,8 @@ def draw(model: Model, result: dict[str, Any]) -> Any:
     for name, losses in result["history"].items():
         bins = np.array_split(np.arange(len(losses)), min(len(losses), 200))
         axes.plot([i[-1] + 1 for i in bins], [losses[i].mean() for i in bins], label=name)
+    if (switch := descent_steps(model.config)) < model.config.steps:
+        axes.axvline(switch, color="gray", linestyle=":", label="Gauss–Newton begins")
     axes.legend()
     figure.suptitle(f"{_cell(model.config)}: mean relative L2 error {result['error_mean']:.2e}")
     return figure
@@ -1177,6 +1375,8 @@ def run_seeds(
         result["parameters"] = runs[seed]["parameters"]
         for name in "error_mean", "error_std", "train_seconds", "compile_seconds", "inference_ms":
             result[name] = float(np.mean([entry[name] for entry in runs.values()]))
+        for entry in runs.values():  # it is the same for every seed
+            result |= {name: entry[name] for name in entry.keys() & {"least_squares_error"}}
         result["runs"] = [runs[k] for k in sorted(runs)]
         write_text(out / "result.json", json.dumps(result, indent=1))
     print(
@@ -1187,6 +1387,8 @@ def run_seeds(
         f"  time (Table 5)                   training {result['train_seconds']:.0f} s, "
         f"inference {result['inference_ms']:.1f} ms"
     )
+    if "least_squares_error" in result:
+        print(f"  linear least squares, no network {result['least_squares_error']:.2e}")
     return result
 
 

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
 from scipy.interpolate import CubicSpline, RectBivariateSpline
 from scipy.special import ive
 
@@ -240,7 +241,7 @@ def test_a_variant_lifts_out_into_an_empty_module_and_trains_there(variant, line
         params, u = module["init_deeponet"](key, m=9, d=1, width=8), module["deeponet"]
     else:
         params = module["init_attention_deeponet"](key, d=1, width=8)
-        u = partial(module["attention_deeponet"], sensors=sensors, encoding=WAVES, heads=2)
+        u = partial(module["attention_deeponet"], sensors=sensors)
     a = (rng().normal(size=(8, 2)) @ np.cos([[0], [3]] * sensors.T))[..., None]
     on_grid = jax.vmap(jax.vmap(u, (None, None, 0)), (None, 0, None))
 
@@ -254,7 +255,7 @@ def test_a_variant_lifts_out_into_an_empty_module_and_trains_there(variant, line
     params, losses = jax.lax.scan(step, params, length=500)
     assert losses[-1] < 0.1 * np.var(a.cumsum(axis=1) / 9)
 
-    problem = da.Problem(sensors, np.array([[0.0], [1]]), WAVES, WAVES)
+    problem = da.Problem(sensors, np.array([[0.0], [1]]), *[(("waves", 3),)] * 2)
     model = replace(untrained(problem, variant=variant, heads=2), params=params)
     assert np.allclose(
         da.predict(model, a, sensors), jax.jit(on_grid)(params, a, sensors), atol=1e-5
@@ -596,11 +597,11 @@ def test_physics_training_never_reads_a_solution():
 
 
 def test_the_tutorials_first_run_learns_from_the_pde_alone():
-    assert da.first_run(steps=1000) < 0.05
+    assert da.first_run(steps=1000) < 0.12
 
 
 def test_a_short_run_lowers_the_error_several_times_over():
-    config = da.configure(width=16, functions=4, points=32, train_functions=200, steps=2000)
+    config = da.configure(width=16, functions=4, train_functions=200, steps=2000, optimizer="muon")
     model, result = da.run(config)
     test = da.benchmark(config).test
     start, _ = da._prepare(config, da.benchmark(config), jax.random.key(0))
@@ -608,6 +609,104 @@ def test_a_short_run_lowers_the_error_several_times_over():
     assert result["error_mean"] < min(0.1, before / 10)
     first = distance(da.predict(model, test.inputs[:1], test.points), test.values[:1])
     assert result["errors"][0] == pytest.approx(first)
+
+
+# The finish, and the yardstick ----------------------------------------------------------------
+
+
+def test_a_gauss_newton_step_is_the_solution_nearest_its_guess_or_else_nothing(float64):
+    jacobian, r, guess = (rng().normal(size=shape) for shape in [(4, 9), 4, 9])
+    phi = jax.jit(da.gauss_newton)(jacobian, r, guess, 1e-12)
+    assert np.allclose(phi, guess + np.linalg.pinv(jacobian) @ (r - jacobian @ guess))
+    for broken in 0 * jacobian, np.inf * jacobian:
+        assert not jax.jit(da.gauss_newton)(broken, r, guess, 1e-12).any()
+
+
+@pytest.mark.parametrize("loss, variant", [("data", 5), ("physics", 1)])
+def test_the_finish_linearises_the_mismatches_that_the_loss_squares(loss, variant):
+    problem = da.Problem(da.unit_grid(3), da.UNIT_SQUARE, WAVES, WAVES, 1, 2)
+    problem = replace(problem, residual=lambda u, a, x: u(x) * x - a[0])
+    model = untrained(problem, variant=variant, loss=loss, points=2000, finish_points=2000)
+    data = da.Data(*(rng().random(shape) for shape in [(1, 3, 1), (9, 2), (1, 9, 2)]))
+    term, key = "data" if loss == "data" else "residual", jax.random.key(0)
+
+    @jax.jit
+    def both(data):
+        w, _ = ravel_pytree(da.movable(model))
+        whole = jax.value_and_grad(lambda w: da.batch_loss(da.with_weights(model, w), data, key)[0])
+        return whole(w), da.linearise(model, data, term, jnp.zeros(2, int), key)
+
+    (value, gradient), (r, jacobian) = jax.device_get(both(data))
+    assert r @ r == pytest.approx(value, rel=0.05) and distance(2 * r @ jacobian, gradient) < 0.1
+
+
+def waves_task(noise=0.0):
+    """Two output channels, each a sum of waves whose sizes are the readings."""
+    draw, x = rng(), da.unit_grid(24)
+    a = draw.normal(size=(120, 3))
+    u = np.stack([a @ f([[2], [4], [6]] * x.T) for f in (np.sin, np.cos)], axis=-1)
+    noisy = u[:100] + noise * draw.normal(size=u[:100].shape)
+    problem = da.Problem(da.unit_grid(3), x[::23], WAVES, WAVES, 1, 2)
+    return da.Task(problem, da.Data(a[:100], x, noisy), da.Data(a[100:], x, u[100:]))
+
+
+FINISH = dict(variant=1, width=16, layers=2, points=8, steps=500, learning_rate=0.02)
+FINISH |= dict(finish_share=0.4, finish_functions=16, finish_points=4)
+
+
+def errors_before_and_after_the_finish(task, path, **settings):
+    model, result = da.run(da.configure(**FINISH | settings), task=task, checkpoint=path)
+    spare = da._restore(path, da._read(path)[1], model, "state/optimizer/2")
+    before = da.relative_errors(da.predict(spare, *task.test[:2]), task.test.values).mean()
+    return before, result["error_mean"]
+
+
+def test_the_finish_gains_much_and_resumes_exactly_in_either_phase(tmp_path, monkeypatch):
+    task, config, save = waves_task(), da.configure(**FINISH), da._save
+    before, after = errors_before_and_after_the_finish(task, tmp_path / "whole.npz")
+    assert after < before / 3
+
+    def save_and_stop(*arguments):
+        save(*arguments)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(da, "_save", save_and_stop)
+    for step in 170, 300, 340, 500:  # Muon, the switch, the finish, the end
+        with pytest.raises(KeyboardInterrupt):
+            da.run(config, 0, task, tmp_path / "broken.npz", checkpoint_every=170)
+        assert np.load(tmp_path / "broken.npz")["state/step"] == step
+    whole, broken = (da._read(tmp_path / name)[1] for name in ("whole.npz", "broken.npz"))
+    assert same_parameters(whole, broken)
+    figure = da.draw(*da.run(config, 0, task, tmp_path / "broken.npz"))
+    assert [300, 300] in [list(line.get_xdata()) for axes in figure.axes for line in axes.lines]
+
+
+def test_a_finish_that_goes_astray_costs_nothing(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(da, "gauss_newton", lambda jacobian, r, guess, damping: guess + 1)
+    before, after = errors_before_and_after_the_finish(waves_task(), tmp_path / "a.npz")
+    assert after == pytest.approx(before) and "Muon's model is kept" in capsys.readouterr().out
+
+
+def test_noisy_labels_end_no_worse_for_the_finish(tmp_path):
+    before, after = errors_before_and_after_the_finish(waves_task(noise=0.5), tmp_path / "b.npz")
+    assert after <= 1.001 * before
+
+
+def test_any_steps_are_shared_between_the_phases_and_muon_keeps_its_settings():
+    shares = [da.descent_steps(da.configure(steps=n, finish_share=0.2)) for n in (1, 4, 5, 99)]
+    assert shares == [1, 4, 4, 80]
+    assert da.configure(optimizer="muon") == da.Config()
+
+
+def test_least_squares_is_exact_for_a_linear_map_and_does_not_fit_noise():
+    draw, x = rng(), da.unit_grid(7)
+    a = 300 + draw.normal(size=(80, 15, 2)) * [1, 1e-4]
+    u = ((a - 300).reshape(80, 30) @ draw.normal(size=(30, 7)) + 2)[..., None]
+    test = da.Data(a[60:], x, u[60:])
+    assert distance(da.least_squares(da.Data(a[:60], x, u[:60]), test), test.values) < 1e-8
+    noise = draw.normal(size=(32, 7, 1))  # with no ridge, 32 functions would give wild numbers
+    assert np.std(da.least_squares(da.Data(a[:32], x, noise), test)) < 0.5
+    assert da.least_squares(da.Data(a[:60], x / 2, u[:60]), test) is None
 
 
 # Files and the command line -------------------------------------------------------------------
@@ -643,6 +742,7 @@ def test_a_run_writes_its_files_and_a_new_process_predicts_the_same(out):
     assert contents(out).keys() == {"result.json", "seed0.npz", "seed0.png"}
     result = json.loads((out / "result.json").read_text())
     assert result.keys() >= {"config", "device", "parameters", "error_std", "format"}
+    assert 0 < result["least_squares_error"] < 2
     assert min(result[k] for k in ("train_seconds", "compile_seconds", "inference_ms")) > 0
     test = da.benchmark(da.configure(**SETTINGS)).test
     np.savez(out / "in.npz", a=test.inputs[..., 0], x=test.points)

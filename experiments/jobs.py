@@ -106,10 +106,17 @@ def measured(kind: str, **arguments: Any) -> Record:
 
 
 def finished(name: Record, path: Path) -> bool:
-    alike = [r for r in read(path) if all(r.get(k) == name[k] for k in name if k != "config")]
-    if alike and "config" in name and alike[0]["config"] != name["config"]:
-        raise ValueError(f"{path} has this run with another preset's values: change --results")
-    return bool(alike)
+    """A run that has a `config` is known by that, however its settings were spelled."""
+    same = [k for k in name if k not in ("config", "settings")]
+    for record in read(path):
+        if all(record.get(k) == name[k] for k in same):
+            if "config" in name and record["config"] == name["config"]:
+                return True
+            if record["settings"] == name["settings"]:
+                if "config" not in name:
+                    return True
+                raise ValueError(f"{path} has this run with other preset values: change --results")
+    return False
 
 
 def run_all(jobs: Iterable[Job], path: Path, total: int | None = None) -> list[str]:

@@ -1,9 +1,14 @@
 """Measurements of time and memory, one to a process:  python measure.py NAME SETTINGS_AS_JSON"""
 
+import importlib
 import json
+import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import asdict, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -14,35 +19,46 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # to run in a clon
 
 import deeponet_attention as da
 
-TRACE_POINTS = 8
+TRACE_POINTS = 4  # in each phase
+RELEASE = "65d7f5c"  # the last to train by Muon alone
 FIGURES = Path("runs/benchmark")
 
 
 class Trainer:
     """The steps of `da.run` for seed 0, with a clock and a pause wherever the caller likes."""
 
-    def __init__(self, config: da.Config, task: da.Task) -> None:
+    def __init__(self, config: da.Config, task: da.Task, module: Any = da) -> None:
         init_key, self.key = jax.random.split(jax.random.key(0))
-        model, self.data = da._prepare(config, task, init_key)
-        self.state = da.init_state(model, self.data, self.key)
+        model, self.data = module._prepare(config, task, init_key)
+        self.state = module.init_state(model, self.data, self.key)
         clock = time.perf_counter()
-        self.compiled = da.train.lower(self.state, self.data, self.key, 0).compile()
+        self.compiled = module.train.lower(self.state, self.data, self.key, 0).compile()
         self.compile_seconds = time.perf_counter() - clock
+        switch = da.descent_steps(config) if module is da else config.steps
+        self.phases = [range(a, b) for a, b in pairwise([0, switch, config.steps]) if a < b]
 
-    def advance(self, steps: int) -> float:
-        """Take more steps, and return their seconds."""
-        stop, clock = int(self.state.step) + steps, time.perf_counter()
+    def advance(self, stop: int) -> float:
+        """Train up to this step, and return the seconds."""
+        clock = time.perf_counter()
         self.state = jax.block_until_ready(self.compiled(self.state, self.data, self.key, stop))
         return time.perf_counter() - clock
+
+    def step_ms(self, phase: range, count: int) -> float:
+        """The time of a step of this phase, from about `count` of them."""
+        count = max(1, min(count, len(phase) - 1))
+        self.state = self.state._replace(step=0 * self.state.step + phase.start)
+        return 1e3 * self.advance(phase.start + count) / count
 
 
 def training(**settings: Any) -> dict[str, Any]:
     """One whole run, with the held-out error along the way, and its figure. Neither is timed."""
     config = da.configure(**settings)
     task = da.benchmark(config)
-    trainer, test, trace, spent = Trainer(config, task), task.test, [], 0.0
-    for steps in np.diff(np.linspace(0, config.steps, TRACE_POINTS + 1).astype(int)):
-        spent += trainer.advance(int(steps))
+    trainer = Trainer(config, task)
+    test, trace, spent = task.test, [], 0.0
+    stops = [np.linspace(p.start, p.stop, TRACE_POINTS + 1)[1:] for p in trainer.phases]
+    for stop in np.concatenate(stops):
+        spent += trainer.advance(int(stop))
         predicted = da.predict(trainer.state.model, test.inputs, test.points)
         error = float(da.relative_errors(predicted, test.values).mean())
         trace.append([trainer.compile_seconds + spent, error])
@@ -64,17 +80,67 @@ def training(**settings: Any) -> dict[str, Any]:
     }
 
 
-def resumable(**settings: Any) -> dict[str, Any]:
-    """One untimed run, as the command line makes it: its checkpoint is under runs/."""
-    result = da.run_seeds(da.configure(**settings))
-    return {name: result[name] for name in ("config", "error_mean", "error_std")}
+def resumable(seeds: int = 1, **settings: Any) -> dict[str, Any]:
+    """Untimed runs, as the command line makes them: their checkpoints are under runs/."""
+    result = da.run_seeds(da.configure(**settings), range(seeds))
+    kept = "config", "parameters", "error_mean", "error_std", "least_squares_error"
+    by_seed = [entry["error_mean"] for entry in result["runs"]]
+    return {name: result[name] for name in kept if name in result} | {"seed_errors": by_seed}
 
 
 def step_times(trainers: list[Trainer], rounds: int = 9) -> np.ndarray:  # (rounds, trainers)
-    """Milliseconds a step. The trainers take turns, so that they share the machine's moods."""
-    counts = [int(np.clip(0.3 / (t.advance(3) / 3), 1, 200)) for t in trainers]
-    pairs = list(zip(trainers, counts, strict=True))
-    return np.array([[1e3 * t.advance(n) / n for t, n in pairs] for _ in range(rounds)])
+    """Milliseconds a step, over both phases. The trainers take turns, and so share the noise."""
+
+    def timer(trainer: Trainer) -> Callable[[], float]:
+        phases, steps = trainer.phases, trainer.phases[-1].stop
+        counts = [int(np.clip(300 / trainer.step_ms(phase, 3), 2, 200)) for phase in phases]
+        pairs = list(zip(phases, counts, strict=True))
+        return lambda: sum(len(phase) * trainer.step_ms(phase, n) for phase, n in pairs) / steps
+
+    timers = list(map(timer, trainers))
+    return np.array([[ms() for ms in timers] for _ in range(rounds)])
+
+
+def on_noise(problem: da.Problem) -> da.Task:
+    """A task to time: what the numbers are does not change what a step costs."""
+    draw = np.random.default_rng(0).random
+    data = da.Data(draw((200, len(problem.sensors), 1)), draw((1000, 2)), draw((200, 1000, 1)))
+    return da.Task(problem, data, data)
+
+
+def beside_release(**settings: Any) -> dict[str, Any]:
+    """Seconds to compile and train, by the same command today and at RELEASE."""
+    with tempfile.TemporaryDirectory() as folder:
+        ask = ["git", "show", f"{RELEASE}:deeponet_attention.py"]
+        source = subprocess.check_output(ask, cwd=Path(__file__).parent)
+        (Path(folder) / "released.py").write_bytes(source)
+        sys.path.append(folder)
+        released = importlib.import_module("released")
+    trainers = []
+    for module in da, released:
+        config = module.configure(**settings)
+        task = on_noise(module.BENCHMARKS[config.pde](config))
+        trainers.append(Trainer(config, task, module))
+    steps = np.array([trainer.phases[-1].stop for trainer in trainers])
+    compiling = np.array([trainer.compile_seconds for trainer in trainers])
+    today, then = (step_times(trainers) * steps / 1e3 + compiling).T
+    return {
+        "config": asdict(da.configure(**settings)),
+        "seconds": float(np.median(today)),
+        "compile_seconds": compiling[0],
+        "ratio": float(np.median(today / then)),
+    }
+
+
+def attention_forms(**settings: Any) -> dict[str, Any]:
+    """A step with the plain softmax, beside one with the rearranged form that the model uses."""
+    config = da.configure(**settings, optimizer="muon")
+    task = on_noise(da.BENCHMARKS[config.pde](config))
+    fast = Trainer(config, task)
+    jax.clear_caches()
+    da.one_head_fast = da.one_head
+    ms = step_times([Trainer(config, task), fast])
+    return {"ratio": float(np.median(ms[:, 0] / ms[:, 1]))}
 
 
 def cell_times(cells: list[dict[str, Any]]) -> dict[str, Any]:
@@ -98,8 +164,9 @@ def cell_times(cells: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def step_ratio(pde: str) -> dict[str, Any]:
-    config = da.configure(pde=pde, loss="physics")
-    (timed,) = cell_times([dict(pde=pde, loss="physics")])["cells"]
+    settings = dict(pde=pde, loss="physics", optimizer="muon")
+    config = da.configure(**settings)
+    (timed,) = cell_times([settings])["cells"]
     return {
         "batch": [config.functions, config.points],
         "data_ms": float(np.median(timed["data_step_ms"])),
@@ -109,14 +176,13 @@ def step_ratio(pde: str) -> dict[str, Any]:
 
 
 def scaling(variant: int, tenfold: str) -> dict[str, Any]:
-    """A data step of `dr`, with ten times the functions, points or sensors. The data is noise."""
-    config = da.configure(variant=variant)
+    """A Muon step of `dr` with the data loss, with ten times the functions, points or sensors."""
+    config = da.configure(variant=variant, optimizer="muon")
     sizes = dict(functions=config.functions, points=config.points, sensors=100)
     n, points, m = (size * (10 if name == tenfold else 1) for name, size in sizes.items())
-    config, draw = replace(config, functions=n, points=points), np.random.default_rng(0).random
+    config = replace(config, functions=n, points=points)
     problem = replace(da.diffusion_reaction(config), sensors=da.unit_grid(m))
-    data = da.Data(draw((200, m, 1)), draw((1000, 2)), draw((200, 1000, 1)))
-    ms = step_times([Trainer(config, da.Task(problem, data, data))])
+    ms = step_times([Trainer(config, on_noise(problem))])
     return {"step_ms": float(np.median(ms))}
 
 

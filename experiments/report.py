@@ -71,19 +71,22 @@ def checks_table(checks: list[Check]) -> str:
     return table(head, (row(check) for check in checks if check.estimate))
 
 
-def paper_tables(records: list[Record], preset: str) -> dict[str, str]:
+def paper_tables(records: list[Record]) -> dict[str, str]:
+    first = (find(records, part="cells") or records)[0]["config"]
+    shared = {name: first[name] for name in ("preset", "optimizer")}
+
     def by_variant(entry: Callable[[str, str, int], object], shown: bool = True) -> str:
         rows = [[f"`{p}`", loss, *(entry(p, loss, v) for v in da.VARIANTS)] for p, loss in PAIRS]
         return table(f"Problem | Loss | {VARIANTS}", rows if shown else [])
 
     def depth_row(depth: int) -> list[object]:
-        row: list[object] = [depth, f"{parameters(depth=depth, preset=preset):,}"]
+        row: list[object] = [depth, f"{parameters(depth=depth, **shared):,}"]
         for loss in "data", "physics":
             runs, timed = (cell(records, "dr", loss, 2, depth, part) for part in ("cells", "times"))
             row += [error(runs), time(timed)]
         return row
 
-    configs = [da.configure(pde=pde, loss=loss, preset=preset) for pde, loss in PAIRS]
+    configs = [da.configure(pde=pde, loss=loss, **shared) for pde, loss in PAIRS]
     return {
         "table1": table(
             "Flag | " + " | ".join(f"`{pde}` {loss}" for pde, loss in PAIRS),
@@ -93,7 +96,7 @@ def paper_tables(records: list[Record], preset: str) -> dict[str, str]:
             ),
         ),
         "table2": by_variant(
-            lambda pde, loss, v: f"{parameters(pde=pde, loss=loss, variant=v, preset=preset):,}"
+            lambda pde, loss, v: f"{parameters(pde=pde, loss=loss, variant=v, **shared):,}"
         ),
         "table3": by_variant(lambda *key: error(cell(records, *key))),
         "table4": table(
@@ -155,7 +158,7 @@ def study_tables(records: list[Record]) -> dict[str, str]:
         "Claim | The paper says | Verdict | Ratios for | Against | Unclear | Not run",
         (claim_row(*claim) for claim in verdicts.CLAIMS.items()),
     )
-    made = paper_tables(records, records[0]["config"]["preset"]) | control_tables(records)
+    made = paper_tables(records) | control_tables(records)
     return made | {"claims": claims, "checks": checks_table(checks)}
 
 
@@ -217,6 +220,8 @@ def write_study(records: list[Record], docs: Path) -> None:
         raise ValueError("the file has no results of this preset: check --results and --preset")
     if any("steps" in r["settings"] for r in find(records, part="cells")):
         raise ValueError("the file holds a trial made with --steps, which is not the study")
+    if len({r["config"]["optimizer"] for r in find(records, part="cells")}) > 1:
+        raise ValueError("the file holds cells of several optimisers: give each its own --results")
     page = docs / "results.md"
     da.write_text(page, filled(page.read_text("utf-8"), records))
     for name in figure_names(records):

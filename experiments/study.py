@@ -30,6 +30,7 @@ from verdicts import DEPTHS, ENCODINGS, PAIRS, RATES, SIDES, cell, seconds, shar
 import deeponet_attention as da
 
 MAIN = HERE.parent / "deeponet_attention.py"
+SHARED = "preset", "optimizer", "steps"  # flags that go to every cell
 
 
 def cells(flags: argparse.Namespace) -> list[Record]:
@@ -38,7 +39,7 @@ def cells(flags: argparse.Namespace) -> list[Record]:
     every += [("dr", loss, 2, depth) for loss in ("data", "physics") for depth in DEPTHS[1:]]
     every.sort(key=lambda values: values[1])
     wanted = set(product(flags.pde, flags.loss, flags.variant, flags.depth))
-    shared = {"preset": flags.preset} | ({} if flags.steps is None else {"steps": flags.steps})
+    shared = {k: v for k in SHARED if (v := getattr(flags, k)) is not None}
     names = "pde", "loss", "variant", "depth"
     return [dict(zip(names, values, strict=True)) | shared for values in every if values in wanted]
 
@@ -136,7 +137,7 @@ def plan(flags: argparse.Namespace) -> Iterator[Job]:
         for pair in PAIRS:
             yield from timing_jobs([c for c in cells(flags) if (c["pde"], c["loss"]) == pair])
     elif flags.controls:
-        shared = {k: v for k, v in cells(flags)[0].items() if k in ("preset", "steps")}
+        shared = {k: v for k, v in cells(flags)[0].items() if k in SHARED}
         for name in controls(shared, flags.seeds, lambda: read(flags.results)):
             out = flags.out / name["part"] / name["encoded"]
             place = folder(out, name["settings"], name["seed"])
@@ -160,6 +161,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         every = list(values)
         add(f"--{name}", nargs="+", type=type(every[0]), choices=every, default=every)
     add("--preset", choices=list(da.PRESETS), default="cpu")
+    add("--optimizer", help="in place of the preset's")
     add("--seeds", nargs="+", type=int, default=[0])
     add("--steps", type=int, help="in place of the preset's, for a trial")
     add("--out", type=Path, default=Path("runs/study"), help="default: runs/study")

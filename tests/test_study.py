@@ -32,7 +32,7 @@ def test_the_list_is_every_cell_once_as_the_main_file_reads_it(capsys):
 
 
 def test_it_survives_a_failed_run_and_skips_a_finished_one(tmp_path, capsys):
-    command = [*ONE_CELL, "--steps", "2", "--out", str(tmp_path), "--seeds"]
+    command = [*ONE_CELL, "--steps", "2", "--optimizer", "adam", "--out", str(tmp_path), "--seeds"]
     assert study.main([*command, "-1", "0"]) == 1  # the main file refuses the first seed
     assert "seed=-1" in capsys.readouterr().err
     (record,) = read(tmp_path / "study.json")
@@ -65,7 +65,7 @@ def made_up(error, part="cells", seed=0, **settings):
 
 def as_in_the_paper(seeds=(0, 1, 2)):
     records = []
-    for cell in study.cells(study.parse([])):
+    for cell in study.cells(study.parse(["--optimizer", "muon"])):
         pde, physics, variant = cell["pde"], cell["loss"] == "physics", cell["variant"]
         error = {1: 10, 2: 2, 3: 3 if pde == "poisson" else 12, 4: 1.5, 5: 1.2}[variant]
         if physics and pde != "poisson" and variant == 4:
@@ -122,7 +122,10 @@ def test_the_controls_share_one_rate_and_equal_the_time(tmp_path, monkeypatch):
         return {key: run[key] for key in ("errors", "error_mean", "error_std")}
 
     monkeypatch.setattr(study, "train_control", train)
-    command, path = ["--controls", "--out", str(tmp_path)], tmp_path / "study.json"
+    command, path = (
+        ["--controls", "--optimizer", "muon", "--out", str(tmp_path)],
+        tmp_path / "study.json",
+    )
     assert study.main(command) == 2  # no times yet
     jobs.write(path, as_in_the_paper())
     assert study.main(command) == 0
@@ -138,7 +141,7 @@ def test_the_controls_share_one_rate_and_equal_the_time(tmp_path, monkeypatch):
     swapped = dict(optimizer="muon", encoding="paper", variant=2, encoded="both")
     assert len({r["error_mean"] for r in study.find(records, **swapped)}) == 1
     (longer,) = study.find(records, part="equal time")
-    assert longer["config"]["steps"] == round(3.6 * da.configure().steps)
+    assert longer["config"]["steps"] == round(3.6 * da.Config().steps)
     tables = report.control_tables(records)
     assert tables.pop("optimiser").count("–") == 6  # the swapped sides lack variants 3 to 5
     assert not any("–" in t or "Not yet" in t for t in tables.values())
@@ -162,4 +165,5 @@ def test_a_control_drops_the_encodings_that_it_names_and_searches_apart():
 def test_the_docs_show_the_recorded_results_of_todays_presets():
     page = (study.HERE.parent / "docs/results.md").read_text("utf-8")
     assert "<!-- table3 -->" in page and report.filled(page, RECORDS) == page
-    assert all(r["config"] == asdict(da.configure(**r["settings"])) for r in RECORDS)
+    for r in RECORDS:
+        assert r["config"] == asdict(da.configure(**{"optimizer": "muon"} | r["settings"]))
