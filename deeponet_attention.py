@@ -875,14 +875,15 @@ BUDGETS: dict[tuple, tuple] = {  # never by variant: the comparison is controlle
     ("paper", "poisson", "physics"): (4, 2, 32, 256, 100_000, 1e-3, 1.0),
 }  # fmt: skip
 # With its own optimiser, gauss-newton, the cpu preset has these in place of the values above.
-FINISH_COLUMNS = "layers heads max_cycles points steps finish_share finish_functions finish_points"
+FINISH_COLUMNS = "layers heads max_cycles functions points steps"
+FINISH_COLUMNS += " finish_share finish_functions finish_points damping"
 FINISH_BUDGETS: dict[tuple, tuple] = {
-    ("cpu", "dr", "data"):         (4, 4, 3, 32, 5000, 0.2, 32,  8),
-    ("cpu", "dr", "physics"):      (4, 2, 2, 16, 4000, 0.25, 16, 12),
-    ("cpu", "burgers", "data"):    (4, 4, 2, 32, 5500, 0.3, 32,  8),
-    ("cpu", "burgers", "physics"): (4, 4, 2, 16, 5500, 0.3, 16, 12),
-    ("cpu", "poisson", "data"):    (4, 8, 1, 32, 2500, 0.2, 16, 16),
-    ("cpu", "poisson", "physics"): (4, 8, 1, 16, 2000, 0.2,  8, 24),
+    ("cpu", "dr", "data"):         (4, 4, 2, 8, 32, 4000, 0.25, 32,  8, 1e-5),
+    ("cpu", "dr", "physics"):      (4, 2, 2, 8, 16, 4400, 0.25, 16, 12, 1e-5),
+    ("cpu", "burgers", "data"):    (4, 4, 1, 8, 32, 5200, 0.25, 32,  8, 1e-5),
+    ("cpu", "burgers", "physics"): (4, 4, 1, 8, 16, 5000, 0.4,  16, 12, 1e-4),
+    ("cpu", "poisson", "data"):    (3, 8, 1, 6, 12, 4000, 0.07, 16, 16, 1e-5),
+    ("cpu", "poisson", "physics"): (3, 4, 1, 4, 16, 4500, 0.2,  12, 16, 1e-3),
 }  # fmt: skip
 
 

@@ -1,11 +1,12 @@
 """Accuracy, time and memory of the cpu preset, and of DeepXDE beside it.
 
-    python experiments/benchmark.py presets steps scaling long
+    python experiments/benchmark.py presets long departures times steps scaling
     python experiments/benchmark.py search peer --peer-python PATH
     python experiments/benchmark.py report
 
-Each measurement runs alone in a new process, whose peak resident size is its memory. Results go
-into benchmark.json as they arrive, and those already there are skipped. Leave the machine idle.
+Each measurement runs in a new process, whose peak resident size is its memory. Results go into
+benchmark.json as they arrive, and those already there are skipped. Except for the first three
+parts, leave the machine idle.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import json
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -22,36 +24,37 @@ sys.path.insert(0, str(HERE.parent))  # to run in a clone, uninstalled
 import jobs
 import report
 from jobs import Job, Record, find, read
+from verdicts import PAIRS
 
 import deeponet_attention as da
 
 Measurement = tuple[str, Record]  # a function of measure.py, or "deepxde"; and its arguments
-PARTS = "presets", "steps", "scaling", "long", "departures", "search", "peer", "report"
-UNTIMED = "long", "departures"  # only their errors are reported, so they may share the machine
+UNTIMED = "presets", "long", "departures"  # only errors are reported: they may share the machine
+PARTS = *UNTIMED, "times", "steps", "scaling", "search", "peer", "report"
 PUBLISHED_RATES = {"relu": 1e-3, "tanh": 5e-4}
-LARGER: Record = dict(pde="dr", layers=4, heads=4, functions=16, points=32)
 LONG: list[Record] = [
-    dict(pde="dr", steps=600_000, learning_rate=2e-3),
-    dict(pde="dr", steps=62_000),
-    dict(pde="burgers", steps=52_000),
-    dict(pde="poisson", steps=25_000),
-    LARGER | dict(steps=410_000, learning_rate=1.5e-3),
-    LARGER | dict(steps=42_000, learning_rate=3e-3),
+    dict(pde="dr", layers=5, max_cycles=3, steps=40_000, finish_share=0.9),
 ]
 DEPARTURES: list[Record] = [
-    dict(pde="dr", encoding="paper"),
+    dict(pde="dr", encoding="paper", optimizer="muon"),
     dict(pde="dr", optimizer="adam"),
-    dict(pde="burgers", loss="physics", steps=10_000, condition_weight=1),
-    dict(pde="burgers", loss="physics", steps=10_000),
+    dict(pde="burgers", loss="physics", steps=10_000, condition_weight=1, optimizer="muon"),
+    dict(pde="burgers", loss="physics", steps=10_000, optimizer="muon"),
 ]
 
 
 def plan(part: str, done: Callable[[], list[Record]]) -> Iterator[Measurement]:
     """The measurements of one part. Some depend on those `done` before them."""
-    cells = [dict(pde=pde, loss=loss) for loss in ("data", "physics") for pde in da.BENCHMARKS]
+    cells: list[Record] = [dict(pde=pde, loss=loss) for pde, loss in PAIRS]
+    deep = cells[0] | dict(depth=4)
     if part == "presets":
-        yield from (("training", cell | dict(variant=v)) for cell in cells for v in (2, 1))
-        yield "training", cells[0] | dict(variant=2, depth=4)
+        for cell in cells:
+            yield "resumable", cell | dict(variant=2, seeds=5 if cell["loss"] == "data" else 3)
+            yield "resumable", cell | dict(variant=1, seeds=3)
+        yield "resumable", deep | dict(variant=2, seeds=5)
+    if part == "times":
+        yield from (("beside_release", cell) for cell in [*cells, deep])
+        yield from (("attention_forms", cell) for cell in (cells[0], cells[-1]))
     if part == "steps":
         yield from (("step_ratio", dict(pde=pde)) for pde in da.BENCHMARKS)
     if part == "scaling":
@@ -106,7 +109,10 @@ def part_jobs(part: str, flags: argparse.Namespace, data: Path) -> Iterator[Job]
     if part not in UNTIMED and any(r["machine"] != jobs.machine() for r in recorded):
         raise ValueError(f"`{part}` was begun on another machine or versions: change --results")
     for kind, settings in plan(part, lambda: read(flags.results)):
-        name = dict(part=part, kind=kind, settings=settings, seed=0)
+        name: Record = dict(part=part, kind=kind, settings=settings, seed=0)
+        if kind in ("training", "resumable", "beside_release"):
+            chosen = {k: v for k, v in settings.items() if k != "seeds"}
+            name["config"] = asdict(da.configure(**chosen))
         if kind != "deepxde":
             yield name, partial(jobs.measured, kind, **settings)
         elif flags.peer_python or jobs.finished(name, flags.results):

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # to run in a clon
 
 import deeponet_attention as da
 
-TRACE_POINTS = 4  # in each phase
+TRACE_POINTS = 2  # in each phase
 RELEASE = "65d7f5c"  # the last to train by Muon alone
 FIGURES = Path("runs/benchmark")
 
@@ -68,7 +68,6 @@ def training(**settings: Any) -> dict[str, Any]:
     figure = da.draw(trainer.state.model, score | {"history": history})
     figure.savefig(FIGURES / ("-".join(f"{k}-{v}" for k, v in settings.items()) + ".png"))
     return {
-        "config": asdict(config),
         "error_mean": score["error_mean"],
         "error_std": score["error_std"],
         "trace": trace,
@@ -83,7 +82,7 @@ def training(**settings: Any) -> dict[str, Any]:
 def resumable(seeds: int = 1, **settings: Any) -> dict[str, Any]:
     """Untimed runs, as the command line makes them: their checkpoints are under runs/."""
     result = da.run_seeds(da.configure(**settings), range(seeds))
-    kept = "config", "parameters", "error_mean", "error_std", "least_squares_error"
+    kept = "parameters", "error_mean", "error_std", "least_squares_error"
     by_seed = [entry["error_mean"] for entry in result["runs"]]
     return {name: result[name] for name in kept if name in result} | {"seed_errors": by_seed}
 
@@ -125,7 +124,6 @@ def beside_release(**settings: Any) -> dict[str, Any]:
     compiling = np.array([trainer.compile_seconds for trainer in trainers])
     today, then = (step_times(trainers) * steps / 1e3 + compiling).T
     return {
-        "config": asdict(da.configure(**settings)),
         "seconds": float(np.median(today)),
         "compile_seconds": compiling[0],
         "ratio": float(np.median(today / then)),

@@ -99,5 +99,8 @@ def test_the_docs_show_the_recorded_results():
 
 
 def test_the_recorded_runs_have_todays_settings():
-    runs = [record for record in RECORDS if record["kind"] in ("training", "resumable")]
-    assert runs and all(r["config"] == asdict(da.configure(**r["settings"])) for r in runs)
+    runs = [record for record in RECORDS if "config" in record]
+    assert runs
+    for run in runs:
+        settings = {k: v for k, v in run["settings"].items() if k != "seeds"}
+        assert run["config"] == asdict(da.configure(**settings))
