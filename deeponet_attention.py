@@ -47,6 +47,7 @@ import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
 from jax.scipy.ndimage import map_coordinates
+from scipy.spatial.distance import cdist
 
 import solvers
 from solvers import unit_grid  # the nodes of an even grid on [0, 1] or the unit square
@@ -55,7 +56,7 @@ __all__ = [
     "Config", "Data", "Field", "Model", "Problem", "Task", "VARIANTS", "attention",
     "positional_encoding", "derivatives", "apply", "relative_errors", "configure", "benchmark",
     "run", "run_seeds", "draw", "load", "predict", "checked", "unit_grid", "make_parser",
-    "exit_status", "write_atomically", "write_text",
+    "exit_status", "write_atomically", "write_text", "least_squares", "with_sensors",
 ]  # fmt: skip
 
 # 1. The classical DeepONet --------------------------------------------------------------------
@@ -140,12 +141,13 @@ def one_head(q: Array, k: Array, v: Array) -> Array:  # (n, d_k), (m, d_k), (m, 
     return jax.nn.softmax(q @ k.T / d_k**0.5) @ v
 
 
-def one_head_fast(q: Array, k: Array, v: Array) -> Array:
+def one_head_fast(q: Array, k: Array, v: Array, shares: Any = 1.0) -> Array:
     """The same, dividing by the softmax's sum last: that leaves far less to differentiate."""
     scores = q / q.shape[1] ** 0.5 @ k.T  # (n, m)
     largest = jax.lax.stop_gradient(scores).max(axis=1, keepdims=True)
     weights = jnp.exp(scores - largest)  # the shift prevents overflow, and cancels below
-    sums = jnp.inner(weights, jnp.vstack([v.T, jnp.ones_like(v[:, 0])]))  # the ones sum the weights
+    # A row of ones sums the weights. With `shares`, each token counts that many times.
+    sums = jnp.inner(weights, shares * jnp.vstack([v.T, jnp.ones_like(v[:, 0])]))
     return sums[:, :-1] / sums[:, -1:]
 
 
@@ -187,6 +189,8 @@ def frequencies(kind: str, number: float, count: int) -> Array:  # (count,)
 
 def positional_encoding(x: Array, width: int, encoding: Encoding) -> Array:
     """γ(x): (d,) in the unit box -> (width,). The pairs share the channels; the rest are 0."""
+    if width < 2 * len(encoding):
+        raise ValueError(f"--width must be at least {2 * len(encoding)} to hold this encoding")
     if encoding and encoding[0][0] == "index":  # x becomes its node's number in a square grid
         side = encoding[0][1]
         x = jnp.round(x[:1] * (side - 1)) * side + jnp.round(x[1:] * (side - 1))
@@ -248,14 +252,16 @@ def keys_and_values(blocks: list[Params], tokens: Array) -> list[tuple[Array, Ar
     return [(tokens @ block["k"], tokens @ block["v"]) for block in blocks]
 
 
-def cross_attention(blocks: list[Params], z: Array, keys_values: list, heads: int) -> Array:
+def cross_attention(
+    blocks: list[Params], z: Array, keys_values: list, heads: int, head: Callable = one_head_fast
+) -> Array:
     """One point's vector z, (p,), reads the tokens' keys and values, once in each block."""
     for i, (block, (k, v)) in enumerate(zip(blocks, keys_values, strict=True)):
         if i == 0:  # the paper's block adds what it reads to the projected query, not to z
             q = z = z @ block["q"]
         else:
             q = layer_norm(block["norm"], z) @ block["q"]
-        z = z + attention(q[None], k, v, heads, one_head_fast)[0]
+        z = z + attention(q[None], k, v, heads, head)[0]
     return z
 
 
@@ -300,10 +306,10 @@ def attention_deeponet(params: Params, a: Array, x: Array, sensors: Array, heads
 # is also a command-line flag. `Problem` holds the facts of one PDE.
 
 
-def self_attention(block: Params, tokens: Array, heads: int) -> Array:  # (m, p) -> (m, p)
+def self_attention(block: Params, tokens: Array, heads: int, head: Any = one_head_fast) -> Array:
     """Each of the tokens B reads all the others:  B <- LN(B + Attn(B W_Q, B W_K, B W_V))."""
     q, k, v = tokens @ block["q"], tokens @ block["k"], tokens @ block["v"]
-    return layer_norm(block["norm"], tokens + attention(q, k, v, heads, one_head_fast))
+    return layer_norm(block["norm"], tokens + attention(q, k, v, heads, head))
 
 
 class Parts(NamedTuple):
@@ -330,7 +336,7 @@ def setting(text: str, *choices: object, default: Any = MISSING) -> Any:
 class Config:  # A saved file that lacks a setting gets its default, so no default may ever change.
     pde: str = setting("the problem", "dr", "burgers", "poisson", default="dr")
     variant: int = setting("the architecture; 1 is the classical DeepONet", *VARIANTS, default=2)
-    loss: str = setting("learn from solutions, or from the PDE", "data", "physics", default="data")
+    loss: str = setting("what to learn from", "data", "physics", "both", default="data")
     depth: int = setting("cross-attention blocks, in variants 2, 4 and 5", default=1)
     preset: str = setting("the source of the settings not given", "cpu", "paper", default="cpu")
     width: int = setting("the latent width p", default=32)
@@ -351,6 +357,8 @@ class Config:  # A saved file that lacks a setting gets its default, so no defau
     finish_rate: float = setting("gauss-newton: the first step's length", default=0.15)
     finish_momentum: float = setting("gauss-newton: the momentum, below 1", default=0.99)
     damping: float = setting("gauss-newton: the damping, relative to the kernel", default=1e-5)
+    labelled: int = setting("with --loss both: functions that have a solution", default=20)
+    placement: str = setting("of the encoding, by the token FFN", "after", "both", default="after")
 
 
 Field = Callable[[Array], Array]  # a function of one point, such as u: (d,) -> (c_u,)
@@ -368,9 +376,20 @@ class Problem:
     residual: Mismatch | None = None  # the PDE; only the physics loss needs it
     conditions: Mapping[str, Mismatch] = field(default_factory=dict)  # initial, boundary, ...
     constrain: Callable | None = None  # (output, a, point) -> u: builds a condition in exactly
-    output_scale: float = 1.0  # the rough size of u, for a loss that may not look at solutions
+    output_scale: Any = 1.0  # the rough size of u, or of each channel: physics sees no solutions
     readout_norm: bool = True  # an LN before the last MLP
     coordinates: Sequence[str] = ("x", "y", "z")  # names, for figures
+    output_offset: Any = 0.0  # the level around which u varies by that much
+    weights: Mapping[str, float] = field(default_factory=dict)  # of conditions, by name
+    unit_free: bool = True  # divide each mismatch by its typical size; the paper does not
+    columns: Mapping[str, Any] = field(default_factory=dict)  # a table's names, kept for its reader
+    trained_sensors: np.ndarray | None = None  # these two are set by `with_sensors`
+    shares: Any = 1.0
+
+    def __post_init__(self) -> None:  # lists serve as well as arrays
+        sensors = np.asarray(self.sensors)
+        object.__setattr__(self, "sensors", sensors[:, None] if sensors.ndim == 1 else sensors)
+        object.__setattr__(self, "box", np.asarray(self.box))
 
 
 class Scale(NamedTuple):
@@ -412,20 +431,23 @@ def init_params(key: Array, config: Config, problem: Problem) -> Params:
     return params
 
 
-def encode(params: Params, config: Config, problem: Problem, a: Array) -> Any:  # a: (m, c_a)
-    """The context: all that `decode` needs of a. One p-vector, or each block's keys and values."""
+def encode(params: Params, config: Config, problem: Problem, a: Array) -> Any:
+    """All that `decode` needs of a, (m, c_a): one p-vector, or each block's keys and values."""
     parts = VARIANTS[config.variant]
     b = mlp(params["branch"], a.ravel()) if parts.branch else 0.0
     if not parts.tokens:
         return b
-    sensors = unit_box(problem.sensors).standardise(problem.sensors)
-    gamma = jax.vmap(lambda x: positional_encoding(x, config.width, problem.token_encoding))
-    tokens = tokenise(params, a, gamma(jnp.asarray(sensors, a.dtype)), b)
+    extent = problem.sensors if problem.trained_sensors is None else problem.trained_sensors
+    x = unit_box(extent).standardise(problem.sensors)
+    at_sensor = partial(positional_encoding, width=config.width, encoding=problem.token_encoding)
+    gamma = jax.vmap(at_sensor)(jnp.asarray(x, a.dtype))
+    tokens = tokenise(params, a, gamma, b + gamma if config.placement == "both" else b)
     if parts.self_attention:
-        tokens = self_attention(params["self"], tokens, config.heads)
+        head = partial(one_head_fast, shares=problem.shares)
+        tokens = self_attention(params["self"], tokens, config.heads, head)
     if parts.cross_attention:
         return keys_and_values(params["cross"], tokens)
-    return tokens.mean(axis=0)
+    return (problem.shares * tokens.T).mean(axis=1)
 
 
 def decode(params: Params, config: Config, problem: Problem, context: Any, x: Array) -> Array:
@@ -434,7 +456,8 @@ def decode(params: Params, config: Config, problem: Problem, context: Any, x: Ar
     if not VARIANTS[config.variant].cross_attention:
         return dot_product(context, tau, params["bias"])
     z = tau + positional_encoding(x, config.width, problem.query_encoding)
-    return read_out(params, cross_attention(params["cross"], z, context, config.heads))
+    head = partial(one_head_fast, shares=problem.shares)
+    return read_out(params, cross_attention(params["cross"], z, context, config.heads, head))
 
 
 @jax.tree_util.register_dataclass  # `jit` and `grad` see the parameters; the rest is constant
@@ -448,6 +471,7 @@ class Model:
     a_scale: Scale = field(metadata={"static": True})
     x_scale: Scale = field(metadata={"static": True})  # the problem's box <-> the unit box
     u_scale: Scale = field(metadata={"static": True})
+    units: tuple = field(default=(), metadata={"static": True})  # (term, its typical sizes) pairs
 
 
 def network(model: Model, a: Array) -> Field:
@@ -477,8 +501,12 @@ def solution(model: Model, a: Array) -> Field:
 @jax.default_matmul_precision("highest")  # a GPU's default keeps only about three digits
 def apply(model: Model, a: Array, points: Array) -> Array:
     """(m, c_a), (P, d) -> (P, c_u). Pure and differentiable; chunks of points bound its memory."""
+    c_a, d = model.problem.input_channels, model.problem.box.shape[1]
+    if a.shape[1:] != (c_a,) or points.shape[1:] != (d,):
+        raise ValueError(f"apply takes (m, {c_a}) and (P, {d}), not {a.shape} and {points.shape}")
+    u = jax.checkpoint(solution(model, a))  # a gradient then keeps one chunk at a time
     numbers_per_point = len(a) * model.config.heads + model.config.width
-    return jax.lax.map(solution(model, a), points, batch_size=1 + 2**22 // numbers_per_point)
+    return jax.lax.map(u, points, batch_size=1 + 2**22 // numbers_per_point)
 
 
 # 6. The three problems ------------------------------------------------------------------------
@@ -538,6 +566,7 @@ def diffusion_reaction(config: Config) -> Problem:
         conditions={"initial": initial, "boundary": boundary},
         output_scale=0.5,  # u is about t · f, and f has variance 1
         coordinates=("x", "t"),
+        unit_free=False,
     )
 
 
@@ -568,6 +597,7 @@ def burgers(config: Config) -> Problem:
         conditions={"initial": initial, "periodic": periodic},
         output_scale=0.2,  # the size of the inputs, which u never outgrows
         coordinates=("x", "t"),
+        unit_free=False,
     )
 
 
@@ -595,6 +625,7 @@ def poisson(config: Config) -> Problem:
         residual=residual,
         conditions={"boundary": boundary},
         readout_norm=config.loss == "data",  # as in the paper
+        unit_free=False,
     )
 
 
@@ -617,10 +648,12 @@ def physics_mismatches(
     u: Field, a: Array, residual: Any, conditions: Mapping[str, Mismatch], points: Array, count: int
 ) -> dict[str, Array]:
     """The residual at the first `count` points, and each condition at the rest."""
-    terms = {"residual": jax.vmap(partial(residual, u, a))(points[:count])}
-    for name, condition in conditions.items():
-        terms[name] = jax.vmap(partial(condition, u, a))(points[count:])
-    return terms
+
+    def at(mismatch: Mismatch, points: Array) -> Array:  # (P, its equations, from a list or not)
+        return jax.vmap(lambda point: ravel_pytree(mismatch(u, a, point))[0])(points)
+
+    terms = {name: at(condition, points[count:]) for name, condition in conditions.items()}
+    return {"residual": at(residual, points[:count]), **terms}
 
 
 def mean_squares(terms: dict[str, Array]) -> dict[str, Array]:
@@ -630,26 +663,31 @@ def mean_squares(terms: dict[str, Array]) -> dict[str, Array]:
 class Data(NamedTuple):
     inputs: Any  # (N, m, c_a)
     points: Any = None  # (P, d), or (N, P, d) if each function has its own
-    values: Any = None  # (N, P, c_u). The physics loss needs neither points nor values.
+    values: Any = None  # (N, P, c_u). Physics needs none; with both losses, the first few will do.
 
 
 def mismatches(model: Model, data: Data, i: Array, key: Array, count: int) -> dict[str, Array]:
     """Those of function i, at `count` random points. `data` is standardised."""
-    problem = model.problem
-    if model.config.loss == "data":  # at points where the solution is known
+    problem, terms = model.problem, {}
+    if model.config.loss != "physics":  # at points where a solution is known
+        k = i % len(data.values)
         j = jax.random.randint(key, (count,), 0, data.values.shape[1])
-        points = data.points[j] if data.points.ndim == 2 else data.points[i, j]
-        return data_mismatches(network(model, data.inputs[i]), points, data.values[i, j])
-
-    few = max(1, count // 4)  # an edge needs fewer points than the interior
-    points = model.x_scale.restore(jax.random.uniform(key, (count + few, problem.box.shape[1])))
-    a = model.a_scale.restore(data.inputs[i])
-    u = solution(model, a)
-    return physics_mismatches(u, a, problem.residual, problem.conditions, points, count)
+        points = data.points[j] if data.points.ndim == 2 else data.points[k, j]
+        terms |= data_mismatches(network(model, data.inputs[k]), points, data.values[k, j])
+    if model.config.loss != "data":  # anywhere in the domain
+        few = max(1, count // 4)  # an edge needs fewer points than the interior
+        points = jax.random.uniform(key, (count + few, problem.box.shape[1]))
+        points = unit_box(problem.box).restore(points)
+        a = model.a_scale.restore(data.inputs[i])
+        u = solution(model, a)
+        terms |= physics_mismatches(u, a, problem.residual, problem.conditions, points, count)
+    # Terms in different units cannot be added, so each is divided by its typical size.
+    return terms | {name: terms[name] / np.array(size) for name, size in model.units}
 
 
 def weight(model: Model, term: str) -> float:
-    return model.config.condition_weight if term in model.problem.conditions else 1.0
+    shared = model.config.condition_weight if term in model.problem.conditions else 1.0
+    return shared * model.problem.weights.get(term, 1.0)
 
 
 def batch_loss(model: Model, data: Data, key: Array, first: int = 0) -> tuple[Array, dict]:
@@ -727,6 +765,9 @@ def descend(state: State, data: Data, key: Array, stop: int) -> State:
 
 def relative_errors(predicted: np.ndarray, reference: np.ndarray) -> np.ndarray:
     """(N, P, c_u) twice -> (N, c_u). A reference of all zeros borrows the others' mean norm."""
+    predicted, reference = np.asarray(predicted, float), np.asarray(reference, float)
+    if predicted.shape != reference.shape:
+        raise ValueError(f"cannot score shape {predicted.shape} against {reference.shape}")
     size = np.linalg.norm(reference, axis=1)
     size = np.where(size > 0, size, size.mean(axis=0))
     return np.linalg.norm(predicted - reference, axis=1) / np.where(size > 0, size, 1)
@@ -885,22 +926,34 @@ FINISH_BUDGETS: dict[tuple, tuple] = {
     ("cpu", "poisson", "data"):    (3, 8, 1, 6, 12, 4000, 0.07, 16, 16, 1e-5),
     ("cpu", "poisson", "physics"): (3, 4, 1, 4, 16, 4500, 0.2,  12, 16, 1e-3),
 }  # fmt: skip
+LIMITS = dict(steps=10**7, width=4096, layers=64, depth=64, train_functions=10**5)
+MAX_NUMBERS = 2 * 10**9  # in the largest array of a step
+ARCHITECTURE = "variant depth width heads layers encoding max_cycles placement"
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _checked_setting(name: str, value: Any) -> Any:
+    known: dict[str, Any] = {f.name: f for f in fields(Config)}
+    if name not in known:
+        raise ValueError(f"no setting is called {name}; choose from {', '.join(known)}")
+    value = value.item() if isinstance(value, np.generic) else value
+    kind, choices = known[name].type, known[name].metadata["choices"]
+    if choices and value not in choices:
+        raise ValueError(f"{_flag(name)} must be one of {choices}, not {value!r}")
+    limit = LIMITS.get(name, 2**31 - 1)
+    if kind is not str and not (isinstance(value, (int, kind)) and 0 < value <= limit):
+        wanted = f"a positive {kind.__name__} of at most {limit:,}"
+        raise ValueError(f"{_flag(name)} must be {wanted}, not {value!r}")
+    return value
 
 
 def configure(**settings: Any) -> Config:
     """A checked `Config`: the given settings, and the preset's for the rest."""
-    given = DEFAULTS | settings
-    known: dict[str, Any] = {f.name: f for f in fields(Config)}
-    for name, value in given.items():
-        if name not in known:
-            raise ValueError(f"no setting is called {name}; choose from {', '.join(known)}")
-        flag = "--" + name.replace("_", "-")
-        kind, choices = known[name].type, known[name].metadata["choices"]
-        if choices and value not in choices:
-            raise ValueError(f"{flag} must be one of {choices}, not {value!r}")
-        if kind is not str and not (isinstance(value, (int, kind)) and 0 < value < 2**31):
-            raise ValueError(f"{flag} must be a positive {kind.__name__} below 2^31, not {value!r}")
-    cell = given["preset"], given["pde"], given["loss"]
+    given = DEFAULTS | {name: _checked_setting(name, value) for name, value in settings.items()}
+    cell = given["preset"], given["pde"], "data" if given["loss"] == "data" else "physics"
     preset = PRESETS[cell[0]] | dict(zip(BUDGET_COLUMNS.split(), BUDGETS[cell], strict=True))
     if (preset | given)["optimizer"] == "gauss-newton" and cell in FINISH_BUDGETS:
         preset |= dict(zip(FINISH_COLUMNS.split(), FINISH_BUDGETS[cell], strict=True))
@@ -927,6 +980,9 @@ class Task(NamedTuple):
 def benchmark(config: Config, validation: bool = False) -> Task:
     """One of the paper's problems, with its data. To tune, score on the `validation` functions."""
     training = solvers.data_set(config.pde, 0, config.train_functions, config.loss == "data")
+    if config.loss == "both":
+        count = min(config.labelled, config.train_functions)
+        training += solvers.data_set(config.pde, 0, count)[1:]
     test = solvers.data_set(config.pde, 2 if validation else 1, 200)
     return Task(BENCHMARKS[config.pde](config), Data(*training), Data(*test))
 
@@ -937,9 +993,14 @@ def _as_array(name: str, array: Any, *shape: int | str) -> np.ndarray:
     x = given[..., None] if given.ndim == len(shape) - 1 and shape[-1] == 1 else given
     fits = all(n == want or isinstance(want, str) for n, want in zip(x.shape, shape, strict=False))
     if x.ndim != len(shape) or x.size == 0 or not fits:
-        raise ValueError(f"{name} must have shape {shape}, not {given.shape}".replace("'", ""))
-    if x.dtype.kind not in "biuf" or not np.isfinite(x).all():
-        raise ValueError(f"{name} must be real, finite numbers, with no NaN")
+        hint = ": is it transposed?" if given.ndim == 2 and len(given) == shape[1] else ""
+        wanted = str(shape).replace("'", "")
+        raise ValueError(f"{name} must have shape {wanted}, not {given.shape}{hint}")
+    if x.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must be real numbers, not {x.dtype}")
+    if not np.isfinite(x).all():
+        first = np.argwhere(~np.isfinite(x))[0].tolist()
+        raise ValueError(f"{name} hold NaN or infinity, first at {first}")
     return x
 
 
@@ -962,7 +1023,7 @@ def checked(problem: Problem, data: Data) -> Data:
 
 def data_loss(model: Model, data: Data, i: Array, key: Array) -> dict[str, Array]:
     """The data loss of function i alone, whichever loss the model trains with."""
-    model = replace(model, config=replace(model.config, loss="data"))
+    model = replace(model, config=replace(model.config, loss="data"), units=())
     return mean_squares(mismatches(model, data, i, key, model.config.points))
 
 
@@ -981,8 +1042,34 @@ def for_each_function(function: Callable, model: Model, inputs: Any, points: Any
     return np.stack(rows, dtype=float)
 
 
-def predict(model: Model, inputs: Any, points: Any) -> np.ndarray:
+def with_sensors(model: Model, sensors: Any) -> Model:
+    """The same model, for readings taken at other positions. Tokens allow that; a branch cannot."""
+    problem = model.problem
+    if VARIANTS[model.config.variant].branch or "index" in dict(problem.token_encoding):
+        raise ValueError("other sensors need variant 2, 3 or 5, and no encoding by grid index")
+    trained = problem.sensors if problem.trained_sensors is None else problem.trained_sensors
+    sensors = _as_array("sensors", sensors, "m", trained.shape[1])
+    old, new = map(unit_box(trained).standardise, (trained, sensors))
+    if np.abs(new - 0.5).max() > 0.5 + 1e-6:
+        raise ValueError("some of these sensors lie outside the extent of those in training")
+
+    # A softmax counts tokens, so it would give more weight wherever the new sensors stand closer
+    # than the old. Find shares that make the two sets equally dense, once both are blurred.
+    among, between = cdist(old, old), cdist(old, new)
+    blur = 2 * max(between.min(axis=0).max(), between.min(axis=1).max()) + 1e-6
+    density = np.exp(-((among / blur) ** 2)).sum(axis=1)
+    near = np.exp(-((between / blur) ** 2))
+    shares = np.ones(len(new))
+    for _ in range(100):
+        shares *= (density / (near @ shares)) @ near / near.sum(axis=0)
+    shares = (shares / shares.mean()).astype(np.float32)
+    problem = replace(problem, sensors=sensors, trained_sensors=trained, shares=shares)
+    return replace(model, problem=problem)
+
+
+def predict(model: Model, inputs: Any, points: Any, sensors: Any = None) -> np.ndarray:
     """(N, m, c_a), (P, d) or (N, P, d) -> (N, P, c_u). Single channels may go without an axis."""
+    model = model if sensors is None else with_sensors(model, sensors)
     u = for_each_function(apply, model, inputs, points)
     return u[..., 0] if np.ndim(inputs) == 2 and u.shape[-1] == 1 else u
 
@@ -995,25 +1082,66 @@ def _fit_scale(x: np.ndarray) -> Scale:
     return Scale(tuple(mean), tuple(np.where(varies, std, 1)))
 
 
-def _prepare(config: Config, task: Task, key: Array) -> tuple[Model, Data]:
-    """An untrained model, and its training data: standardised in float64, then on the device."""
+def _prepare(
+    config: Config, task: Task, key: Array, start: Model | None = None
+) -> tuple[Model, Data]:
+    """The model to train, and its training data: standardised in float64, then on the device."""
 
     def on_device(scale: Scale, x: np.ndarray) -> Array:
         rows = map(scale.standardise, x)
         return jnp.asarray(np.fromiter(rows, np.dtype((np.float32, x.shape[1:])), len(x)))
 
     problem, data, _ = task
-    a_scale = _fit_scale(data.inputs)
-    x_scale = unit_box(problem.box)
-    if config.loss == "data":
-        u_scale = _fit_scale(data.values)
-        data = Data(*map(on_device, (a_scale, x_scale, u_scale), data))
+    if start:
+        model = replace(start, config=config, problem=problem, units=())
     else:
-        c_u = problem.output_channels
-        u_scale = Scale((0.0,) * c_u, (float(problem.output_scale),) * c_u)
-        data = Data(on_device(a_scale, data.inputs))
-    params = init_params(key, config, problem)
-    return Model(params, config, problem, a_scale, x_scale, u_scale), data
+        if config.loss == "data":
+            u_scale = _fit_scale(data.values)
+        else:
+            ones = np.ones(problem.output_channels)
+            u_scale = Scale(tuple(ones * problem.output_offset), tuple(ones * problem.output_scale))
+        scales = _fit_scale(data.inputs), unit_box(problem.box), u_scale
+        model = Model(init_params(key, config, problem), config, problem, *scales)
+    arrays = data[:1] if config.loss == "physics" else data
+    return model, Data(*map(on_device, (model.a_scale, model.x_scale, model.u_scale), arrays))
+
+
+def _typical_sizes(problem: Problem, inputs: np.ndarray) -> dict[str, list[float]]:
+    """Each mismatch's root mean square when u is a random wave of the expected size.
+
+    These scale with the problem's units, whatever the model is, and change when its code does.
+    """
+    draw, count = np.random.default_rng(0), 256
+    d, c_u = problem.box.shape[1], problem.output_channels
+    box = unit_box(problem.box)
+
+    def probe(a: Array, x: Array, k: Array, phase: Array) -> dict[str, Array]:
+        def u(point: Array) -> Array:
+            wave = 2**0.5 * jnp.sin(k @ box.standardise(point) + phase)
+            return np.array(problem.output_offset) + np.array(problem.output_scale) * wave
+
+        points = box.restore(jnp.array([x, x]))
+        terms = physics_mismatches(u, a, problem.residual, problem.conditions, points, 1)
+        if problem.constrain:
+            terms["constrain"] = jnp.reshape(problem.constrain(u(points[0]), a, points[0]), (1, -1))
+        return terms
+
+    a = inputs[np.arange(count) % len(inputs)].astype(float)
+    waves = 2 * draw.normal(size=(count, c_u, d)), 2 * np.pi * draw.random((count, c_u))
+    with jax.enable_x64(True):
+        terms = jax.device_get(jax.jit(jax.vmap(probe))(a, draw.random((count, d)), *waves))
+    squares = {name: np.ma.masked_invalid(r[:, 0] ** 2) for name, r in terms.items()}
+    return {name: np.sqrt(x.mean(axis=0).filled(0)).tolist() for name, x in squares.items()}
+
+
+def say(text: str) -> None:
+    """Print at once, escaping what the console or pipe cannot encode."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def _warn(text: str) -> None:
+    print(f"warning: {text}", file=sys.stderr)
 
 
 def write_atomically(path: Path, write: Callable[[Any], object]) -> None:
@@ -1034,9 +1162,10 @@ def write_text(path: Path, text: str) -> None:
 
 
 def _describe(problem: Problem) -> dict[str, Any]:
-    """The part of a problem that is not code, as JSON holds it."""
-    code = "residual", "conditions", "constrain"
-    facts = {name: value for name, value in vars(problem).items() if name not in code}
+    """What a model needs of its problem to predict, as JSON holds it."""
+    names = "sensors box token_encoding query_encoding input_channels output_channels"
+    names += " output_scale readout_norm coordinates"
+    facts = {name: getattr(problem, name) for name in names.split()}
     return json.loads(json.dumps(facts, default=lambda x: x.tolist()))
 
 
@@ -1053,6 +1182,8 @@ def _save(path: Path, state: State, record: dict[str, Any]) -> None:
         "problem": _describe(model.problem),
         "constrained": model.problem.constrain is not None,
         "scales": [model.a_scale, model.x_scale, model.u_scale],
+        "units": model.units,
+        "columns": model.problem.columns,
     }
     write_atomically(path, partial(np.savez, meta=json.dumps(meta), **_named(state, "state")))
 
@@ -1072,8 +1203,9 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
             meta = json.loads(arrays.pop("meta").item())
             if meta["format"] <= FORMAT:
                 meta["scales"] = [Scale(*map(tuple, scale)) for scale in meta["scales"]]
+                meta["units"] = tuple((term, tuple(size)) for term, size in meta.get("units", []))
         except Exception as error:  # zipfile, NumPy and json each have their own ways to fail
-            raise ValueError(f"{path} is cut short, or is no checkpoint: move it away") from error
+            raise ValueError(f"{path} is cut short, or is no checkpoint of this program") from error
     return meta | {"config": _saved_config(path, meta)}, arrays
 
 
@@ -1111,38 +1243,174 @@ def load(path: str | Path, problem: Problem | None = None) -> Model:
     if problem is None and meta["constrained"]:
         raise ValueError(f"{path} was trained with `constrain`: use load(path, problem)")
     if problem is None:
-        problem = Problem(**facts | {name: np.array(facts[name]) for name in ("sensors", "box")})
+        problem = Problem(**facts, columns=meta.get("columns", {}))
         if config.pde in BENCHMARKS:
             problem = replace(problem, residual=BENCHMARKS[config.pde](config).residual)
     elif _describe(problem) != facts or (problem.constrain is not None) != meta["constrained"]:
         raise ValueError(f"{path} was trained on another problem than the one given")
     shapes = jax.eval_shape(lambda: init_params(jax.random.key(0), config, problem))
     params = _restore(Path(path), arrays, shapes, "state/model/params")
-    return Model(params, config, problem, *meta["scales"])
+    a_scale, x_scale, u_scale = meta["scales"]
+    return Model(params, config, problem, a_scale, x_scale, u_scale, meta["units"])
+
+
+def _check_problem(config: Config, problem: Problem) -> None:
+    box = _as_array("box", problem.box, 2, "d").astype(float)
+    sensors = _as_array("sensors", problem.sensors, "m", "d_s")
+    if (box[1] < box[0]).any():
+        raise ValueError("the box's rows must be its lower corner, then its upper one")
+    if config.width < problem.output_channels:
+        raise ValueError(f"--width must be at least the {problem.output_channels} output channels")
+    by_index = "index" in dict(problem.token_encoding)
+    encoded = 2 if by_index else len(problem.token_encoding)
+    if VARIANTS[config.variant].tokens and (sensors != sensors[0])[:, encoded:].any():
+        _warn(f"token_encoding covers {encoded} of the sensors' {sensors.shape[1]} coordinates")
+    if config.loss == "data":
+        return
+    if problem.residual is None:
+        raise ValueError("the physics loss needs a problem with a residual: use --loss data")
+    if "index" in dict(problem.query_encoding) and VARIANTS[config.variant].cross_attention:
+        raise ValueError("a model defined on its grid only has no derivatives: use --loss data")
+    if taken := problem.conditions.keys() & {"residual", "data", "constrain"}:
+        raise ValueError(f"a condition may not be called {min(taken)!r}: rename it")
+    for name, value in problem.weights.items():
+        if name not in problem.conditions or not 0 <= value < np.inf:
+            raise ValueError(f"weights: {name!r} must name a condition, and be 0 or more")
+    for name in "output_scale", "output_offset":
+        if np.shape(getattr(problem, name)) not in ((), (problem.output_channels,)):
+            raise ValueError(f"{name} must be one number, or one for each output channel")
+    if not (np.array(problem.output_scale) > 0).all():
+        raise ValueError("output_scale must be positive")
+    if (np.abs(box) > 1e4 * np.array(unit_box(box).size)).any():
+        raise ValueError("the box is too far from 0 for physics in float32: shift its origin")
+
+
+def check_size(config: Config, problem: Problem) -> None:
+    """Refuse settings whose arrays would not fit in memory."""
+    parts, m = VARIANTS[config.variant], len(problem.sensors)
+    shapes = jax.eval_shape(lambda: init_params(jax.random.key(0), config, problem))
+    weights = sum(x.size for x in jax.tree.leaves(shapes))
+    a_point = config.width * config.layers + parts.cross_attention * config.depth * config.heads * m
+    a_function = m * (parts.tokens * config.width + parts.self_attention * config.heads * m)
+    sizes = {"--functions or --points": config.functions * (config.points * a_point + a_function)}
+    sizes["--width"] = 4 * weights  # with their gradients and moments
+    if descent_steps(config) < config.steps:
+        rows = config.finish_functions * config.finish_points
+        sizes["--finish-functions or --width"] = rows * max(rows, weights, a_function / m, m)
+    for flags, size in sizes.items():
+        if size > MAX_NUMBERS:
+            raise ValueError(
+                f"with {m} sensors, a step would hold {size:.1e} numbers at once, "
+                f"past the limit of {MAX_NUMBERS:.0e}: lower {flags}"
+            )
 
 
 def _adopt(config: Config, task: Task) -> tuple[Config, Task]:
     """Check a task of your own, and name its run after its contents."""
-    problem = task.problem
-    if config.loss == "physics" and problem.residual is None:
-        raise ValueError("the physics loss needs a problem with a residual: use --loss data")
-    if config.width < problem.output_channels:
-        raise ValueError(f"--width must be at least the {problem.output_channels} output channels")
-    training = task.train if config.loss == "data" else Data(task.train.inputs)
-    task = Task(problem, checked(problem, training), checked(problem, task.test))
-    if task.test.values is None or (config.loss == "data" and task.train.values is None):
-        raise ValueError("the held-out data, and the data loss, need points and values")
+    problem, given, test = task
+    _check_problem(config, problem)
+    train = checked(problem, Data(given.inputs))
+    if config.loss != "physics":
+        if given.points is None or given.values is None:
+            raise ValueError(f"--loss {config.loss} needs training points and values")
+        labelled = len(given.values) if config.loss == "both" else None
+        known = checked(problem, given._replace(inputs=train.inputs[:labelled]))
+        train = known._replace(inputs=train.inputs)
+        config = replace(config, labelled=labelled or config.labelled)
+    test = checked(problem, test)
+    if test.values is None and (config.loss == "data" or task.test.values is not None):
+        raise ValueError("the held-out data need points and values")
+    for name, x in ("inputs", train.inputs), ("values", train.values):
+        if x is not None:
+            sizes = np.maximum(x.max(axis=1).astype(float), -x.min(axis=1).astype(float))
+            usual = np.median(sizes, axis=0)
+            for i in np.flatnonzero(((sizes > 1e3 * usual) & (usual > 0)).any(axis=1))[:3]:
+                _warn(f"the {name} of training function {i} are over 1000 times the usual size")
+
     digest = hashlib.sha256(json.dumps([_describe(problem), list(problem.conditions)]).encode())
-    for array in jax.tree.leaves(task[1:]):
+    for array in jax.tree.leaves([train, test]):
         digest.update(np.ascontiguousarray(array).data)
-    name = "own-" + digest.hexdigest()[:8]
-    return replace(config, pde=name, train_functions=len(task.train.inputs)), task
+    config = replace(config, pde="own-" + digest.hexdigest()[:8], train_functions=len(train.inputs))
+    return config, Task(problem, train, test)
 
 
-def _refuse_another_run(path: Path, found: dict[str, Any], wanted: dict[str, Any]) -> None:
-    differences = [f"{k} {found.get(k)}, not {v}" for k, v in wanted.items() if found.get(k) != v]
-    if differences:
-        raise ValueError(f"{path} holds another run ({'; '.join(differences)}): change --out")
+def inherit(start: Model, settings: dict[str, Any]) -> dict[str, Any]:
+    """These settings, with the architecture of a model that is to train further."""
+    kept = {name: getattr(start.config, name) for name in ARCHITECTURE.split()}
+    for name, value in kept.items():
+        if settings.get(name, value) != value:
+            raise ValueError(f"the model to start from has {_flag(name)} {value}: leave that as is")
+    return settings | kept
+
+
+class _Job(NamedTuple):
+    """What the seeds of one run share."""
+
+    config: Config
+    task: Task | None  # None for a benchmark, whose data is made only if a seed needs it
+    start: Model | None
+    origin: dict[str, Any]  # what tells this run from others with the same config
+
+
+def _plan(config: Config, task: Task | None, start: Model | None) -> _Job:
+    """Every check that can come before the work."""
+    origin: dict[str, Any] = {}
+    if start:
+        pde = config.pde if config.pde in BENCHMARKS else "dr"
+        cell = {name: getattr(config, name) for name in ("loss", "preset", "optimizer")}
+        preset = configure(pde=pde, **cell)
+        chosen = {k: v for k, v in asdict(config).items() if v != getattr(preset, k)}
+        config = replace(config, **inherit(start, chosen))
+        content = b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(start))
+        origin["start"] = hashlib.sha256(content).hexdigest()[:8]
+    if task:
+        config, task = _adopt(config, task)
+    elif config.pde not in BENCHMARKS:
+        raise ValueError("this model learned a task of your own: give that task again")
+    problem = task.problem if task else BENCHMARKS[config.pde](config)
+    if start:
+        _check_problem(config, problem := _continued(problem, start))
+    check_size(config, problem)
+    if task and (config.loss != "data" or problem.constrain):
+        if config.loss == "data":
+            problem = replace(problem, residual=lambda u, a, point: 0 * point, conditions={})
+        origin["sizes"] = _typical_sizes(problem, task.train.inputs)
+        weights = {name: float(value) for name, value in problem.weights.items()}
+        origin["weighting"] = [weights, problem.unit_free]
+        if len(origin["sizes"].get("constrain", [])) not in (0, problem.output_channels):
+            raise ValueError(f"constrain must return {problem.output_channels} numbers, as u has")
+    return _Job(config, task, start, origin)
+
+
+def _continued(problem: Problem, start: Model) -> Problem:
+    """The problem, with the encodings and the read-out that `start` learned."""
+    sizes = {(p.input_channels, p.output_channels, p.box.shape) for p in (start.problem, problem)}
+    moved = start.problem.trained_sensors is not None
+    if len(sizes) > 1 or moved or not np.array_equal(start.problem.sensors, problem.sensors):
+        raise ValueError("the model to start from has other sensors, channels or coordinates")
+    kept = "token_encoding", "query_encoding", "readout_norm"
+    return replace(problem, **{name: getattr(start.problem, name) for name in kept})
+
+
+def _refuse_another_run(path: Path, config: Config, record: dict[str, Any], job: _Job) -> None:
+    found = asdict(config) | {"start": record.get("start")}
+    wanted = asdict(job.config) | {"start": job.origin.get("start")}
+    changes = [f"{k} {found[k]}, not {v}" for k, v in wanted.items() if found[k] != v]
+    if "sizes" in record and not changes:  # format 1 has no trace of a problem's code
+        old, new = (np.hstack([0, *r.get("sizes", {}).values()]) for r in (record, job.origin))
+        same = old.shape == new.shape and np.allclose(old, new, rtol=1e-6, atol=0)
+        if not same or record["weighting"] != job.origin["weighting"]:
+            changes.append("the residual, a condition, their weights or `constrain` were edited")
+    if changes:
+        raise ValueError(f"{path} holds another run ({'; '.join(changes)}): change --out")
+
+
+def _make_writable(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ValueError(f"cannot write to {folder} ({error.strerror}): change --out") from error
 
 
 def least_squares(train: Data, test: Data) -> np.ndarray | None:
@@ -1179,27 +1447,66 @@ def least_squares(train: Data, test: Data) -> np.ndarray | None:
     return predicted.reshape(len(new), *train.values.shape[1:])
 
 
+def mean_solution(known: Data, test: Data) -> np.ndarray:
+    """The held-out solutions as the mean of the known ones: at each point, if they share points."""
+    shared = known.points.ndim == 2 and np.array_equal(known.points, test.points)
+    axes = 0 if shared and len(known.values) > 1 else (0, 1)
+    return np.broadcast_to(known.values.mean(axis=axes, dtype=float), test.values.shape)
+
+
+def _yardsticks(train: Data, test: Data) -> dict[str, float]:
+    guesses = {"mean_solution_error": mean_solution(test if train.values is None else train, test)}
+    if train.values is not None and len(train.values) == len(train.inputs):
+        guesses["least_squares_error"] = least_squares(train, test)
+    scored = {name: guess for name, guess in guesses.items() if guess is not None}
+    return {name: float(relative_errors(u, test.values).mean()) for name, u in scored.items()}
+
+
 def _score(model: Model, test: Data) -> dict[str, Any]:
-    errors = relative_errors(predict(model, test.inputs, test.points), test.values).mean(axis=1)
+    points = test.points
+    if points is None:
+        d = model.problem.box.shape[1]
+        points = unit_box(model.problem.box).restore(unit_grid(*[round(1000 ** (1 / d))] * d))
+    if test.values is None:  # the root mean square of the residual, as the loss scales it
+        data = Data(jnp.asarray(model.a_scale.standardise(test.inputs), jnp.float32))
+        alone = replace(model, config=replace(model.config, points=1000))
+        loss = jax.jit(jax.default_matmul_precision("highest")(physics_loss))
+        terms = [loss(alone, data, i, jax.random.key(i)) for i in range(len(test.inputs))]
+        errors = np.sqrt([float(each["residual"]) for each in terms])
+    else:
+        errors = relative_errors(predict(model, test.inputs, points), test.values).mean(axis=1)
     a = test.inputs[:1]
-    points = test.points[0] if test.points.ndim == 3 else test.points
+    points = points[0] if points.ndim == 3 else points
     seconds = timeit.repeat(lambda: predict(model, a, points), number=1, repeat=11)
     return {
         "parameters": sum(x.size for x in jax.tree.leaves(model)),
+        "score": "residual" if test.values is None else "relative L2 error",
         "error_mean": float(errors.mean()),
         "error_std": float(errors.std()),
         "inference_ms": 1e3 * float(np.median(seconds)),
         "errors": errors.tolist(),
-        "example": Data(a, points, test.values[:1]),  # for `draw`
+        "example": Data(a, points, None if test.values is None else test.values[:1]),  # to `draw`
     }
 
 
 def _check_finite(state: State) -> None:
-    """The finish is not checked: `train` falls back on Muon's model if that goes wrong."""
-    finite = np.isfinite(sum(jax.device_get(state.history).values()))
-    if not finite.all() or not all(np.isfinite(x).all() for x in jax.tree.leaves(state.model)):
-        at = state.step if finite.all() else finite.argmin() + 1
-        raise FloatingPointError(f"the loss is not finite at step {at}: lower --learning-rate")
+    history = jax.device_get(state.history)
+    finite = np.isfinite(list(history.values()))  # (terms, steps)
+    if finite.all() and all(np.isfinite(x).all() for x in jax.tree.leaves(state.model)):
+        return
+    at = int(state.step) if finite.all() else finite.all(axis=0).argmin() + 1
+    terms = [name for name in history if not np.isfinite(history[name][at - 1])]
+    what = f"the {' and the '.join(terms)} term" if terms else "the gradient"
+    advice = "look for a log, root or division that is undefined for some u"
+    advice = advice if at == 1 else f"lower --learning-rate, or {advice}"
+    raise FloatingPointError(f"{what} is not finite at step {at}: {advice}")
+
+
+def _show_terms(state: State, data: Data, key: Array) -> None:
+    """A mismatch that broadcasts by mistake shows here, as more numbers than were meant."""
+    terms = jax.eval_shape(partial(mismatches, count=1), state.model, data, 0, key)
+    for name, r in terms.items():
+        say(f"{name}: size {r.size} at each point, first mean square {state.history[name][0]:.2e}")
 
 
 def _train_aloud(
@@ -1220,47 +1527,79 @@ def _train_aloud(
     while step < steps:
         start, finishing = step, step >= switch
         step = min(step + 100, steps if finishing else switch, (step // every + 1) * every)
+        step = step if start else 1  # the first step alone, to show each term before the work
         clock = perf_counter()
         state = jax.block_until_ready(compiled(state, data, key, step))
         seconds = perf_counter() - clock
         record["train_seconds"] += seconds
         pace[finishing] = seconds / (step - start)
-        if not finishing:
+        if step == 1 and state.model.config.loss != "data":
+            _show_terms(state, data, key)
+        if not finishing:  # `train` guards the finish by itself
             _check_finite(state)
         if path and (step % every == 0 or step in (switch, steps)):
             _save(path, state, record)
-        if not shown or step == switch or 20 * step // steps > 20 * shown // steps:
+        if (start and not shown) or step == switch or 20 * step // steps > 20 * shown // steps:
             history = jax.device_get(state.history)
             terms = "  ".join(f"{k} loss {v[shown:step].mean():.2e}" for k, v in history.items())
             left = pace[False] * max(switch - step, 0) + pace[True] * (steps - max(switch, step))
-            print(f"step {step:>6}/{steps}  {terms}  {left:.0f} s left", flush=True)
+            say(f"step {step:>6}/{steps}  {terms}  {left:.0f} s left")
             shown = step
         if step == switch < steps:
-            print("finishing with Gauss-Newton steps", flush=True)
+            say("finishing with Gauss-Newton steps")
     if switch < steps and optax.tree.allclose(state.model, state.optimizer[2], rtol=0, atol=0):
-        print("the finish did not help, so Muon's model is kept: try --optimizer muon")
+        say("the finish did not help, so Muon's model is kept: try --optimizer muon")
     return state
 
 
-def _run(
-    config: Config, seed: int, task: Task, path: Path | None, every: int
-) -> tuple[Model, dict[str, Any]]:
-    init_key, key = jax.random.split(jax.random.key(seed))
-    model, data = _prepare(config, task, init_key)
-    state = init_state(model, data, key)
+def _run(job: _Job, seed: int, path: Path | None, every: int) -> tuple[Model, dict[str, Any]]:
+    config = job.config
     record = {"seed": seed, "train_seconds": 0.0, "compile_seconds": 0.0}
-    if path and path.exists():
-        meta, arrays = _read(path)
-        _refuse_another_run(path, meta | asdict(meta["config"]), asdict(config) | {"seed": seed})
-        state = _resume(path, arrays, state)
+    meta, arrays = _read(path) if path and path.exists() else ({}, {})
+    if path and meta:
+        _refuse_another_run(path, meta["config"], meta, job)
+        if meta["seed"] != seed:
+            raise ValueError(f"{path} holds another run (seed {meta['seed']}, not {seed})")
         record = {name: meta[name] for name in record}
-        print(f"seed {seed}: resuming from step {state.step} of {config.steps}", flush=True)
+    record |= job.origin
+
+    task = job.task or benchmark(config)
+    if job.start:
+        task = task._replace(problem=_continued(task.problem, job.start))
+    init_key, key = jax.random.split(jax.random.key(seed))
+    model, data = _prepare(config, task, init_key, job.start)
+    sizes = job.origin.get("sizes", {}) if task.problem.unit_free and config.loss != "data" else {}
+    units = [(term, tuple(x or 1.0 for x in sizes[term])) for term in sizes if term != "constrain"]
+    state = init_state(replace(model, units=meta.get("units", tuple(units))), data, key)
+    if path and meta:
+        state = _resume(path, arrays, state)
+        say(f"seed {seed}: resuming from step {state.step} of {config.steps}")
     if state.step < config.steps:
         state = _train_aloud(state, data, key, record, path, every)
+
     record |= _score(state.model, task.test)
-    if (linear := least_squares(task.train, task.test)) is not None:
-        record["least_squares_error"] = float(relative_errors(linear, task.test.values).mean())
+    if task.test.values is not None:
+        record |= _yardsticks(task.train, task.test)
+    _warn_if_useless(record, config)
     return state.model, record | {"history": jax.device_get(state.history)}
+
+
+def _warn_if_useless(record: dict[str, Any], config: Config) -> None:
+    error, trivial = record["error_mean"], record.get("mean_solution_error", np.inf)
+    if not error <= trivial:
+        physics = "" if config.loss == "data" else ", and check the conditions and output_scale"
+        _warn(
+            f"seed {record['seed']} scores {error:.2g}, worse than the mean solution's "
+            f"{trivial:.2g}: try more --steps or a lower --learning-rate{physics}"
+        )
+
+
+def _checked_seeds(seeds: Sequence[int], checkpoint_every: int) -> list[int]:
+    if not len(seeds) or not all(0 <= k < 2**31 and k % 1 == 0 for k in seeds):
+        raise ValueError("--seeds must be whole numbers from 0 to 2^31 - 1")
+    if checkpoint_every < 1:
+        raise ValueError("--checkpoint-every must be at least 1")
+    return [int(seed) for seed in seeds]
 
 
 def run(
@@ -1269,10 +1608,15 @@ def run(
     task: Task | None = None,
     checkpoint: str | Path | None = None,
     checkpoint_every: int = 1000,
+    start: Model | None = None,
 ) -> tuple[Model, dict[str, Any]]:
-    """Train and score one model. Given a `checkpoint` path, resume from it and save to it."""
-    config, task = (config, benchmark(config)) if task is None else _adopt(config, task)
-    return _run(config, seed, task, Path(checkpoint) if checkpoint else None, checkpoint_every)
+    """Train and score a new model, or `start`. Given a `checkpoint`, resume from and save to it."""
+    (seed,) = _checked_seeds([seed], checkpoint_every)
+    job = _plan(config, task, start)
+    path = Path(checkpoint) if checkpoint else None
+    if path:
+        _make_writable(path.parent)
+    return _run(job, seed, path, int(checkpoint_every))
 
 
 def _cell(config: Config) -> str:
@@ -1300,14 +1644,15 @@ def draw(model: Model, result: dict[str, Any]) -> Any:
 
     figure = Figure(figsize=(10, 5.8), layout="constrained")
     a, points, values = result["example"]
-    reference = values[0, :, 0]
     predicted = predict(model, a, points)[0, :, 0]
-    error = predicted - reference
-    limit = np.abs(error).max()
+    reference = predicted if values is None else values[0, :, 0]
     panel(1, "input function", model.problem.sensors, a[0, :, 0])
-    panel(2, "reference u", points, reference)
     panel(3, "predicted u", points, predicted, vmin=reference.min(), vmax=reference.max())
-    panel(6, "predicted - reference", points, error, cmap="RdBu_r", vmin=-limit, vmax=limit)
+    if values is not None:
+        error = predicted - reference
+        limit = np.abs(error).max()
+        panel(2, "reference u", points, reference)
+        panel(6, "predicted - reference", points, error, cmap="RdBu_r", vmin=-limit, vmax=limit)
     axes = figure.add_subplot(2, 3, (4, 5), title="training loss", xlabel="step", yscale="log")
     for name, losses in result["history"].items():
         bins = np.array_split(np.arange(len(losses)), min(len(losses), 200))
@@ -1315,11 +1660,12 @@ def draw(model: Model, result: dict[str, Any]) -> Any:
     if (switch := descent_steps(model.config)) < model.config.steps:
         axes.axvline(switch, color="gray", linestyle=":", label="Gauss–Newton begins")
     axes.legend()
-    figure.suptitle(f"{_cell(model.config)}: mean relative L2 error {result['error_mean']:.2e}")
+    score = "residual" if values is None else "relative L2 error"
+    figure.suptitle(f"{_cell(model.config)}: mean {score} {result['error_mean']:.2e}")
     return figure
 
 
-def _finished_runs(path: Path, config: Config) -> dict[int, dict[str, Any]]:
+def _finished_runs(path: Path, job: _Job) -> dict[int, dict[str, Any]]:
     try:
         result = json.loads(path.read_bytes())
         runs = {entry["seed"]: entry for entry in result["runs"]}
@@ -1328,8 +1674,19 @@ def _finished_runs(path: Path, config: Config) -> dict[int, dict[str, Any]]:
         return {}
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is not a result of this program: change --out") from error
-    _refuse_another_run(path, asdict(_saved_config(path, saved)), asdict(config))
+    _refuse_another_run(path, _saved_config(path, saved), next(iter(runs.values()), {}), job)
     return runs
+
+
+def _summary(config: Config, runs: dict[int, dict[str, Any]], last: int) -> dict[str, Any]:
+    """What result.json holds."""
+    result = {"format": FORMAT, "config": asdict(config)}
+    for name in "device", "parameters", "score", "least_squares_error", "mean_solution_error":
+        if name in runs[last]:
+            result[name] = runs[last][name]
+    for name in "error_mean", "error_std", "train_seconds", "compile_seconds", "inference_ms":
+        result[name] = float(np.mean([entry[name] for entry in runs.values()]))
+    return result | {"runs": [runs[seed] for seed in sorted(runs)]}
 
 
 def run_seeds(
@@ -1338,58 +1695,53 @@ def run_seeds(
     out: str | Path | None = None,
     task: Task | None = None,
     checkpoint_every: int = 1000,
+    start: Model | None = None,
 ) -> dict[str, Any]:
     """What the command line does: `run` each unfinished seed, and keep its files in `out`."""
-    if not seeds or not all(0 <= seed < 2**31 for seed in seeds) or checkpoint_every < 1:
-        raise ValueError("--seeds must be from 0 to 2^31 - 1, and --checkpoint-every at least 1")
-    config, task = (config, None) if task is None else _adopt(config, task)
-    code = repr(config).encode() + Path(__file__).read_bytes() + Path(solvers.__file__).read_bytes()
-    out = Path(out or f"runs/{_cell(config)}-{hashlib.sha256(code).hexdigest()[:8]}")
-    runs = _finished_runs(out / "result.json", config)
+    seeds = _checked_seeds(seeds, checkpoint_every)
+    job = _plan(config, task, start)
+    config = job.config
+    code = Path(__file__).read_bytes() + Path(solvers.__file__).read_bytes()
+    digest = hashlib.sha256(repr((config, job.origin)).encode() + code).hexdigest()[:8]
+    out = Path(out or f"runs/{_cell(config)}-{digest}")
+    runs = _finished_runs(out / "result.json", job)
     for path in out.glob("seed*.npz"):
-        _refuse_another_run(path, asdict(_read(path)[0]["config"]), asdict(config))
+        meta, _ = _read(path)
+        _refuse_another_run(path, meta["config"], meta, job)
     for path in out.glob("seed*.png"):
         if not runs and not path.with_suffix(".npz").exists():
             raise ValueError(f"{path} belongs to no run of this program: change --out")
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
-    except OSError as error:
-        raise ValueError(f"cannot write to {out} ({error.strerror}): change --out") from error
+    _make_writable(out)
 
     device = jax.devices()[0].device_kind
     settings = ", ".join(f"{name}={value}" for name, value in asdict(config).items())
-    print(f"device: {device}\nsettings: {settings}\nfiles: {out}", flush=True)
+    say(f"device: {device}\nsettings: {settings}\nfiles: {out}")
     for seed in seeds:
         checkpoint = out / f"seed{seed}.npz"
         picture = out / f"seed{seed}.png"
         if seed in runs and checkpoint.exists() and picture.exists():
-            print(f"seed {seed}: already finished, so reusing it")
+            say(f"seed {seed}: already finished, so reusing it")
+            _warn_if_useless(runs[seed], config)
         else:
-            print(f"seed {seed}: preparing the data and compiling", flush=True)
-            task = task or benchmark(config)
-            model, entry = _run(config, seed, task, checkpoint, checkpoint_every)
+            say(f"seed {seed}: preparing the data and compiling")
+            model, entry = _run(job, seed, checkpoint, int(checkpoint_every))
             write_atomically(picture, draw(model, entry).savefig)
             del entry["history"], entry["example"]
-            runs = _finished_runs(out / "result.json", config) | {seed: entry | {"device": device}}
-        result = {"format": FORMAT, "config": asdict(config), "device": runs[seed]["device"]}
-        result["parameters"] = runs[seed]["parameters"]
-        for name in "error_mean", "error_std", "train_seconds", "compile_seconds", "inference_ms":
-            result[name] = float(np.mean([entry[name] for entry in runs.values()]))
-        for entry in runs.values():  # it is the same for every seed
-            result |= {name: entry[name] for name in entry.keys() & {"least_squares_error"}}
-        result["runs"] = [runs[k] for k in sorted(runs)]
+            runs = _finished_runs(out / "result.json", job) | {seed: entry | {"device": device}}
+        result = _summary(config, runs, seed)
         write_text(out / "result.json", json.dumps(result, indent=1))
-    print(
+
+    by_residual = result.get("score") == "residual"
+    score = "residual, with no reference" if by_residual else "relative L2 error (Tables 3, 4)"
+    say(
         f"\n{_cell(config)}, mean over seeds {sorted(runs)}\n"
         f"  parameters (Table 2)             {result['parameters']:,}\n"
-        f"  relative L2 error (Tables 3, 4)  {result['error_mean']:.2e}, "
-        f"standard deviation {result['error_std']:.2e}\n"
+        f"  {score:<32} {result['error_mean']:.2e}, standard deviation {result['error_std']:.2e}\n"
         f"  time (Table 5)                   training {result['train_seconds']:.0f} s, "
         f"inference {result['inference_ms']:.1f} ms"
     )
     if "least_squares_error" in result:
-        print(f"  linear least squares, no network {result['least_squares_error']:.2e}")
+        say(f"  linear least squares, no network {result['least_squares_error']:.2e}")
     return result
 
 
@@ -1405,10 +1757,11 @@ def make_parser(description: str, without: Sequence[str] = ()) -> argparse.Argum
     add = parser.add_argument
     for f in fields(Config):
         if f.name not in without:
-            add("--" + f.name.replace("_", "-"), type=f.type, **f.metadata)
+            add(_flag(f.name), type=f.type, **f.metadata)
     add("--seeds", type=int, nargs="+", default=[0], help="one run for each (default: 0)")
     add("--out", type=Path, default=None, help="folder for the results (default: under runs/)")
     add("--checkpoint-every", type=int, default=1000, help="steps between saves (default: 1000)")
+    add("--start", type=Path, default=None, metavar="CHECKPOINT", help="train this model further")
     return parser
 
 
@@ -1419,6 +1772,11 @@ def exit_status(work: Callable[[], object]) -> int:
     except (ValueError, OSError, FloatingPointError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1 if isinstance(error, FloatingPointError) else 2
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not isinstance(error, MemoryError) and "memory" not in str(error).lower():
+            raise
+        print("error: out of memory: lower --functions, --points or --width", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         print("stopped: the same command resumes from the last checkpoint", file=sys.stderr)
         return 130
@@ -1428,7 +1786,15 @@ def exit_status(work: Callable[[], object]) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     flags = vars(make_parser("Train and score one DeepONet variant on one PDE.").parse_args(argv))
     options = {name: flags.pop(name) for name in ("seeds", "out", "checkpoint_every")}
-    return exit_status(lambda: run_seeds(configure(**flags), **options))
+
+    def work() -> None:
+        start = load(path) if (path := flags.pop("start")) else None
+        if start and start.config.pde not in BENCHMARKS:
+            raise ValueError(f"{path} learned a task of its own: use examples/own_data.py --start")
+        settings = inherit(start, {"pde": start.config.pde} | flags) if start else flags
+        run_seeds(configure(**settings), start=start, **options)
+
+    return exit_status(work)
 
 
 if __name__ == "__main__":

@@ -81,6 +81,8 @@ def random_rough_field(
 
 def _checked(name: str, values: ArrayLike, grid_axes: int, **positive: float) -> np.ndarray:
     """`values` as a float64 batch of gridded functions, or an error that says what is wrong."""
+    if np.iscomplexobj(values):
+        raise ValueError(f"{name} must be real, not complex")
     array = np.asarray(values, dtype=np.float64)
     grid = array.shape[1:]
     if len(grid) != grid_axes or len(set(grid)) != 1 or grid[0] < 4 or len(array) == 0:
@@ -130,9 +132,15 @@ def _etdrk4(
 
 
 def _converged(
-    solve: Callable[[np.ndarray, int], np.ndarray], inputs: np.ndarray, resolutions: list[int]
+    solve: Callable[[np.ndarray, int], np.ndarray],
+    inputs: np.ndarray,
+    resolutions: list[int],
+    sees: Callable[[np.ndarray, int], ArrayLike] = lambda inputs, resolution: True,
 ) -> np.ndarray:
-    """Refine each function's solution until two resolutions in a row agree; keep the finer."""
+    """Refine each function's solution until two resolutions in a row agree; keep the finer.
+
+    Both may have missed the same narrow feature, so the finer must also see all of its input.
+    """
     chunks = []
     for start in range(0, len(inputs), CHUNK):
         chunk = inputs[start : start + CHUNK]
@@ -144,7 +152,8 @@ def _converged(
                 change = np.linalg.norm(finer - u[pending], axis=(1, 2))
                 size = np.linalg.norm(finer, axis=(1, 2))
                 u[pending] = finer
-                pending = pending[~(np.isfinite(size) & (change <= TOLERANCE * size))]
+                agree = np.isfinite(size) & (change <= TOLERANCE * size)
+                pending = pending[~(agree & np.asarray(sees(chunk[pending], resolution)))]
                 hopeless = resolution > 5 * resolutions[0] and not np.isfinite(size).any()
                 if len(pending) == 0 or hopeless:
                     break
@@ -192,6 +201,19 @@ def solve_diffusion_reaction(
         spline = spline_matrix(m, (nodes[1:-1] + 1) / 2)
         return rates, to_nodes, np.linalg.inv(to_nodes), to_sensors, spline
 
+    @cache
+    def through_nodes(n: int) -> tuple[np.ndarray, np.ndarray]:  # readings -> nodes -> readings
+        nodes = chebyshev.chebpts2(n + 1)
+        to_series = np.linalg.inv(chebyshev.chebvander(nodes, n))
+        back = chebyshev.chebvander(np.linspace(-1, 1, m), n) @ to_series
+        return spline_matrix(m, (nodes + 1) / 2), back
+
+    def sees(f: np.ndarray, n: int) -> ArrayLike:
+        """Are the nodes as close as the sensors, or else enough to rebuild every reading?"""
+        there, back = through_nodes(n)
+        lost = np.linalg.norm(f @ there.T @ back.T - f, axis=1)
+        return (n >= np.pi / 2 * (m - 1)) | (lost <= TOLERANCE * np.linalg.norm(f, axis=1))
+
     def solve(f: np.ndarray, n: int) -> np.ndarray:
         rates, to_nodes, to_modes, to_sensors, spline = eigenmodes(n)
         f = f @ spline.T
@@ -203,7 +225,7 @@ def solve_diffusion_reaction(
         return (v.swapaxes(0, 1) @ to_sensors.T).transpose(1, 2, 0)  # a small product a time
 
     ladder = [48, 72, 108, 162, 243, 364, 546, 819, 1228]
-    return _converged(solve, source, [resolution] if resolution else ladder)
+    return _converged(solve, source, [resolution] if resolution else ladder, sees)
 
 
 def solve_burgers(

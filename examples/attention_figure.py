@@ -73,7 +73,7 @@ def draw(model: da.Model) -> Figure:
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description="Draw attention beside the Green's function.")
     parser.add_argument("checkpoint", type=Path)
     parser.add_argument("picture", type=Path)
     flags = parser.parse_args(argv)

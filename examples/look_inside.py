@@ -36,6 +36,7 @@ def _weights(model: da.Model, a: Array) -> da.Field:
     context = da.encode(params, config, problem, model.a_scale.standardise(a).astype(jnp.float32))
     # With these as its values, attention returns its weights.
     one_hot = jnp.tile(jnp.eye(len(a), dtype=jnp.float32), config.heads)
+    head = partial(da.one_head_fast, shares=problem.shares)
 
     def weights(point: Array) -> Array:
         x = model.x_scale.standardise(point).astype(jnp.float32)
@@ -43,9 +44,9 @@ def _weights(model: da.Model, a: Array) -> da.Field:
         first = da.trunk(params["trunk"], x) + gamma
         rows = []
         for i, (block, (k, _)) in enumerate(zip(params["cross"], context, strict=True)):
-            z = da.cross_attention(params["cross"][:i], first, context[:i], config.heads)
+            z = da.cross_attention(params["cross"][:i], first, context[:i], config.heads, head)
             q = (da.layer_norm(block["norm"], z) if i else z) @ block["q"]
-            rows.append(da.attention(q[None], k, one_hot, config.heads))
+            rows.append(da.attention(q[None], k, one_hot, config.heads, head))
         return jnp.stack(rows).reshape(config.depth, config.heads, len(a))
 
     return weights

@@ -1,12 +1,12 @@
-"""A fourth problem, in one record: the heat equation, learned from the physics loss alone.
+"""A fourth problem, in one record: a plucked string, learned from the physics loss alone.
 
-    u_t = 0.1 u_xx  for x in [0, 2] and t in [0, 0.5],   u = 0 at both ends,   u(x, 0) = a(x)
+    u_tt = c² u_xx,   u = 0 at both ends,   u(x, 0) = shape(x),   u_t(x, 0) = 0
 
-It trains twice: with the boundary condition as a penalty, then built into the output.
+The input has two channels: the shape, and the wave speed c, which every sensor repeats.
+All is in metres and seconds. Training divides each term by its typical size, so units are free.
 """
 
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -17,47 +17,65 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # to run in a clon
 
 import deeponet_attention as da
 
-SENSORS, BOX = 2 * da.unit_grid(33), np.array([[0, 0], [2, 0.5]])
+LENGTH, DURATION, HEIGHT = 0.65, 2e-3, 1e-3
+SPEEDS = 200, 300
+SENSORS = LENGTH * da.unit_grid(33)
 
 
 def residual(field: da.Field, a: Array, point: Array) -> Array:
-    _, (_, u_t), (u_xx, _) = da.derivatives(field, point)
-    return u_t - 0.1 * u_xx
+    _, _, (u_xx, u_tt) = da.derivatives(field, point)
+    c = a[0, 1]
+    return u_tt - c**2 * u_xx
 
 
-def initial(u: da.Field, a: Array, point: Array) -> Array:
-    sensor = jnp.round(16 * point[0])  # a condition moves its random point to where it applies
-    return u(jnp.array([sensor / 16, 0])) - a[sensor.astype(int)]
+def shape(u: da.Field, a: Array, point: Array) -> Array:
+    sensor = jnp.round(32 * point[0] / LENGTH)  # a condition moves its point to where it applies
+    return u(jnp.array([sensor / 32 * LENGTH, 0])) - a[sensor.astype(int), 0]
 
 
-def boundary(u: da.Field, a: Array, point: Array) -> Array:
-    return u(point.at[0].set(2 * jnp.round(point[0] / 2)))
+def at_rest(field: da.Field, a: Array, point: Array) -> Array:
+    _, (_, u_t), _ = da.derivatives(field, point.at[1].set(0))
+    return u_t
 
 
-def zero_at_the_ends(output: Array, a: Array, point: Array) -> Array:
-    return point[0] * (2 - point[0]) * output
+def fixed_ends(output: Array, a: Array, point: Array) -> Array:
+    return jnp.sin(jnp.pi * point[0] / LENGTH) * output  # built in, so it needs no condition
 
 
 WAVES = (("waves", 2), ("waves", 1))  # up to 2 cycles along x, and 1 along t
-CONDITIONS = {"initial": initial, "boundary": boundary}
-PENALISED = da.Problem(SENSORS, BOX, WAVES, WAVES, residual=residual, conditions=CONDITIONS)
-BUILT_IN = replace(PENALISED, conditions={"initial": initial}, constrain=zero_at_the_ends)
+STRING = da.Problem(
+    sensors=SENSORS,
+    box=np.array([[0, 0], [LENGTH, DURATION]]),
+    token_encoding=WAVES,
+    query_encoding=WAVES,
+    input_channels=2,
+    residual=residual,
+    conditions={"shape": shape, "at_rest": at_rest},
+    constrain=fixed_ends,
+    output_scale=HEIGHT,
+    coordinates=("x", "t"),
+)
 
 
-def make_task(problem: da.Problem) -> da.Task:
-    """Inputs are sums of four sine waves. Each wave decays by itself, which gives the exact u."""
-    k = np.pi / 2 * np.arange(1, 5)[:, None]
-    weights = np.random.default_rng(0).normal(size=(1100, 4)) / np.arange(1, 5)
-    inputs, points = weights @ np.sin(k * SENSORS.T), da.unit_grid(41, 21) * BOX[1]
-    exact = weights[1000:] @ (np.sin(k * points[:, 0]) * np.exp(-0.1 * k**2 * points[:, 1]))
+def make_task(problem: da.Problem = STRING) -> da.Task:
+    """A shape is a sum of three sine waves. Each swings by itself, which gives the exact u."""
+    draw = np.random.default_rng(0)
+    k = np.pi / LENGTH * np.arange(1, 4)[:, None]
+    heights = HEIGHT * draw.normal(size=(1100, 3, 1)) / np.arange(1, 4)[:, None]
+    c = draw.uniform(*SPEEDS, size=(1100, 1))
+    shapes = (heights * np.sin(k * SENSORS.T)).sum(axis=1)
+    inputs = np.stack(np.broadcast_arrays(shapes, c), axis=-1)
+
+    points = da.unit_grid(41, 21) * [LENGTH, DURATION]
+    x, t = points.T
+    exact = (heights[1000:] * np.sin(k * x) * np.cos(k * c[1000:, None] * t)).sum(axis=1)
     return da.Task(problem, da.Data(inputs[:1000]), da.Data(inputs[1000:], points, exact))
 
 
 def main() -> None:
-    config = da.configure(loss="physics", steps=4000)
-    for name, problem in ("penalised", PENALISED), ("built in", BUILT_IN):
-        model, result = da.run(config, task=make_task(problem))
-        print(f"boundary condition {name}: mean relative L2 error {result['error_mean']:.2e}")
+    config = da.configure(loss="physics", variant=1, steps=6000, finish_share=0.1)
+    _, result = da.run(config, task=make_task())
+    print(f"mean relative L2 error {result['error_mean']:.2e}")
 
 
 if __name__ == "__main__":

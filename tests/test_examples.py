@@ -3,10 +3,12 @@
 import json
 import re
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import cole_hopf
-import look_inside
+import jax
+import jax.numpy as jnp
 import numpy as np
 import own_data
 import own_pde
@@ -14,9 +16,11 @@ import pytest
 
 import deeponet_attention as da
 import solvers
+from test_deeponet_attention import same_parameters
 
 ROOT = Path(__file__).parents[1]
-SMALL = ["--width", "16", "--layers", "2", "--points", "16", "--steps", "3000"]
+SMALL = ["--width", "16", "--layers", "2", "--points", "16", "--steps", "1500"]
+SMALL += ["--optimizer", "adam", "--learning-rate", "0.01", "--heads", "2"]
 
 
 def test_burgers_solution_is_one_head_whose_keys_need_a_running_integral():
@@ -42,6 +46,7 @@ def test_units_do_not_matter_and_a_saved_model_predicts_the_same(tmp_path, capsy
     assert train(tmp_path / "clean", a, x, u) == 0
     printed = capsys.readouterr().out
     assert "48 to train, 12 held out" in printed and "evenly spaced on a line" in printed
+    assert re.search(r"mean solution +1 +\S+ +\S+ +\S+\n", printed) and "no network" not in printed
     awkward = a * [1e4, 1e-3] + 3e5, x * [1e-3, 50] - 7e4, u * [1e4, 1] + [0, 3e5]
     assert train(tmp_path / "awkward", *awkward) == 0
 
@@ -77,20 +82,58 @@ def test_the_split_holds_out_whole_functions():
     assert np.array_equal(second.values, second.inputs[:, :1] * second.points[..., ::-1])
 
 
-def test_own_pde_learns_with_its_boundary_built_in(tmp_path):
-    config = da.configure(loss="physics", variant=1, points=64, learning_rate=1e-2, steps=1500)
-    task, path = own_pde.make_task(own_pde.BUILT_IN), tmp_path / "heat.npz"
-    model, result = da.run(config, task=task, checkpoint=path)
-    assert result["error_mean"] < 0.05
-    ends, a = [[0, 0.1], [2, 0.4]], task.test.inputs
-    assert np.abs(da.predict(model, a, ends)).max() < 1e-6
+def test_columns_are_matched_by_name_and_a_linear_map_needs_no_network(tmp_path, capsys):
+    def tables(name, header, sensors=(0, 0.5, 1)):
+        (tmp_path / name).mkdir()
+        a = np.random.default_rng(0).normal(size=12)
+        rows = [f"{i},{x},{a[i] * x}" for i in range(12) for x in sensors]
+        (tmp_path / name / "inputs.csv").write_text("\n".join([header, *rows]))
+        (tmp_path / name / "values.csv").write_text("\n".join(["function,x,value", *rows]))
+        return str(tmp_path / name)
 
+    known, out = tables("known", "function,x (m),input_load"), ["--out", str(tmp_path / "out")]
+    assert own_data.main([known, *SMALL, "--steps", "2", *out]) == 0
+    assert "no network beat the row 'least squares'" in capsys.readouterr().out
+    predict = ["--predict", str(tmp_path / "out/seed0.npz"), *out]
+    for name, header, cause in [
+        ("renamed", "function,x,input_heat", "rename"),
+        ("timed", "function,t,input_load", "rename"),
+        ("shrunk", "function,x (mm),input_load", "convert"),
+    ]:
+        other = tables(name, header)
+        assert (
+            own_data.main([known, "--test", other, *out]) == own_data.main([other, *predict]) == 2
+        )
+        assert capsys.readouterr().err.count(cause) == 2
+    assert (
+        own_data.main([tables("finer", "function,x,input_load", (0, 0.2, 0.7, 1)), *predict]) == 0
+    )
+    assert "4 sensors are at other positions" in capsys.readouterr().out
+
+
+def test_own_pde_states_the_wave_equation_and_builds_its_ends_in(tmp_path):
+    task, path = own_pde.make_task(), tmp_path / "string.npz"
+    a = task.test.inputs[0]
+    k = np.pi / own_pde.LENGTH * np.arange(1, 4)
+    heights = np.linalg.lstsq(np.sin(own_pde.SENSORS * k), a[:, 0])[0]
+
+    def exact(point):
+        return (heights * jnp.sin(k * point[0]) @ jnp.cos(k * a[0, 1] * point[1]))[None]
+
+    assert np.allclose(jax.vmap(exact)(task.test.points)[:, 0], task.test.values[0], atol=1e-8)
+    physics = task.problem.residual, task.problem.conditions, task.test.points[::20], 20
+    terms = jax.jit(lambda a: da.physics_mismatches(exact, a, *physics))(a)
+    for name, size in da._typical_sizes(task.problem, task.test.inputs).items():
+        assert name == "constrain" or np.abs(terms[name]).max() < 1e-4 * size[0]
+
+    config = da.configure(loss="physics", variant=1, width=8, layers=1, optimizer="adam", steps=2)
+    model, _ = da.run(config, task=task, checkpoint=path)
+    assert np.abs(da.predict(model, a[None], [[0, 1e-3], [own_pde.LENGTH, 0]])).max() < 1e-8
     with pytest.raises(ValueError, match="constrain"):
         da.load(path)
     with pytest.raises(ValueError, match="another problem"):
-        da.load(path, own_pde.PENALISED)
-    residual = look_inside.pde_residual(da.load(path, own_pde.BUILT_IN), a, task.test.points)
-    assert np.sqrt(np.mean(residual**2)) < 0.1
+        da.load(path, replace(task.problem, constrain=None))
+    assert same_parameters(da.load(path, task.problem), model)
 
 
 def test_every_snippet_in_the_usage_page_runs(tmp_path, monkeypatch, capsys):

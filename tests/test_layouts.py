@@ -1,12 +1,13 @@
 """Any data set, written in any layout, reads back the same; a bad file names its fault."""
 
 import os
+import zipfile
 
 import numpy as np
 import pytest
 import scipy.io
 from readers import array_files, csv_tables
-from readers.layouts import Functions, read
+from readers.layouts import Functions, read, sensor_order
 
 from deeponet_attention import unit_grid
 
@@ -111,15 +112,15 @@ def test_several_readings_are_named_and_the_flag_chooses(tmp_path):
             (6, 1, 6),
         ),
         ({"input": x[0], "output": x}, "burgers-tx burgers-xt", (6, 36, 1)),
-        ({"a": x[0], "u": x}, "fno fno-output-channels", (6, 6, 6)),
+        ({"a": x[0], "u": x}, "fno fno-output-channels fno-channels-first", (6, 6, 6)),
         (
             {"inputs": x, "points": x[0, 0], "values": x, "a": x[0], "u": x[1]},
             "plain fno",
             (6, 6, 1),
         ),
     ]:
-        path, (first, second) = save(tmp_path, ".npz", **arrays), names.split()
-        with pytest.raises(ValueError, match=f"--layout {first} or --layout {second}$"):
+        path, (first, second, *rest) = save(tmp_path, ".npz", **arrays), names.split()
+        with pytest.raises(ValueError, match=" or --layout ".join([first, second, *rest]) + "$"):
             read(path)
         assert read(path, second)[0].values.shape == shape
 
@@ -171,11 +172,13 @@ def test_csv_tables_read_back_however_they_are_saved(style, tmp_path):
         ("function,x,input\na,0,1\nb,1,1\n", "other positions"),
         ("function,x,input\nc,0,1\n", "only one of the two"),
         ("function;x;input\na;0;1,234\n", "--decimal"),
+        ("function,x,T (°C),input\na,0,20,1\n", "no unit for that coordinate"),
+        ("function,x,depth,input\na,0,1,1\na,0,2,5\n", "If depth holds a coordinate"),
         ("function;x;input\na;0.5;1,5\n", "mixes"),
     ],
 )
 def test_bad_tables_name_their_fault(table, cause, tmp_path):
-    (tmp_path / "inputs.csv").write_text(table)
+    (tmp_path / "inputs.csv").write_text(table, "utf-8")
     (tmp_path / "values.csv").write_text("function,x,value\na,0,1\n")
     with pytest.raises(ValueError, match=cause):
         read(tmp_path)
@@ -197,6 +200,9 @@ def test_bad_files_name_their_fault(tmp_path, monkeypatch):
         ({"inputs": f.inputs * np.nan}, "'inputs' holds NaN"),
         ({"values": np.array(["a"])}, "not an array of real numbers"),
         ({"test_inputs": f.inputs}, "no 'test_values'"),
+        ({"test_values": f.values}, "no place for 'test_values'"),
+        ({"inputs": f.inputs[..., 0].T, "values": f.values[..., 0].T}, "transposed"),
+        ({"inputs": np.ones((len(f.inputs), 2, 30))}, "put the channels last"),
     ]:
         with pytest.raises(ValueError, match=cause):
             read(save(tmp_path, ".npz", **good | changes))
@@ -217,6 +223,50 @@ def test_bad_files_name_their_fault(tmp_path, monkeypatch):
     for path in save(tmp_path, ".npz", **good), save(tmp_path, ".mat", **good), tmp_path:
         with pytest.raises(ValueError, match="past the limit"):
             read(path)
+
+
+def test_channels_first_grids_are_asked_about_and_uneven_ones_refused(tmp_path):
+    a = np.random.default_rng(0).normal(size=(5, 2, 9, 10))
+    path = save(tmp_path, ".npz", a=a, u=a[:, :1])
+    with pytest.raises(ValueError, match="fno-channels-first"):
+        read(path)
+    flat = a.reshape(5, 2, 90).swapaxes(1, 2)
+    wanted = flat, unit_grid(9, 10), flat[..., :1], unit_grid(9, 10)
+    assert_same(read(path, "fno-channels-first")[0], wanted)
+    for key, cause in ("x", "even grid"), ("points", "no place for 'points'"):
+        with pytest.raises(ValueError, match=cause):
+            read(save(tmp_path, ".npz", a=a[:, 0, 0], u=a[:, 0, 0], **{key: np.arange(10) ** 2}))
+
+
+def test_files_of_other_programs_are_named(tmp_path):
+    path = tmp_path / "data.mat"
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("model/data.pkl", "")
+    for content, cause in [
+        (path.read_bytes(), "PyTorch"),
+        (b"# Created by Octave 9.1", "Octave"),
+        (b"\x89HDF\r\n", "h5py"),
+    ]:
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=cause):
+            read(path)
+
+
+def test_time_is_a_coordinate_and_tables_pair_across_encodings(tmp_path):
+    (tmp_path / "inputs.csv").write_text("function;input\nÉté;1\xa0234,5\nHiver;2\n", "cp1252")
+    values = "function,Time [µs],x (m),value\nHiver,1,2,3\nÉté,1,2,4\n"
+    (tmp_path / "values.csv").write_text(values, "utf-8")
+    (found,) = read(tmp_path)
+    assert found.coordinates == ("x", "t") and found.points.tolist() == [[2, 1]]
+    assert found.inputs.ravel().tolist() == [1234.5, 2] and found.values.ravel().tolist() == [4, 3]
+
+
+def test_sensors_are_matched_by_position_despite_rounding():
+    draw, grid = np.random.default_rng(0), unit_grid(5, 7) * [1, 1e-3]
+    order = draw.permutation(35)
+    given = grid[order] * (1 + 1e-8 * draw.normal(size=grid.shape))
+    assert np.array_equal(order[sensor_order(given, grid)], np.arange(35))
+    assert sensor_order(given * 1.01, grid) is None
 
 
 def test_a_pickle_runs_no_code(tmp_path):

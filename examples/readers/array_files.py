@@ -11,6 +11,15 @@ import numpy as np
 import scipy.io
 
 MAX_BYTES = 2 * 10**9  # of the arrays that are read, once unpacked
+OTHER_FORMATS = {  # by how they begin
+    b"MATLAB 7.3": "is a MATLAB v7.3 file: save it again with -v7",
+    b"\x89HDF": "is an HDF5 file: read it with h5py, and save its arrays with numpy.savez",
+    b"# Created by Oct": "is in Octave's text format: save it again with -v7",
+    b"Octave-1-": "is in Octave's binary format: save it again with -v7",
+    b"\x1f\x8b": "is compressed with gzip: unpack it, or in Octave save it with -v7",
+    b"\x93NUMPY": "holds one unnamed array: save all of them in one file with numpy.savez",
+    b"\x80\x02\x8a\x0a": "is a PyTorch file: save its tensors with numpy.savez",
+}
 
 
 class _Inert:
@@ -59,6 +68,8 @@ def _read_npy(file: IO[bytes]) -> Any:
 
 def _read_npz(path: Path, wanted: Collection[str]) -> dict[str, Any]:
     with zipfile.ZipFile(path) as archive:
+        if any(name.endswith("/data.pkl") for name in archive.namelist()):
+            raise _Refused("is a PyTorch file: save its tensors with numpy.savez")
         members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
         _check_size(sum(info.file_size for name, info in members.items() if name in wanted))
         return {
@@ -80,14 +91,16 @@ def read_arrays(path: Path, wanted: Collection[str]) -> dict[str, Any]:
     """Every key of the file: an array, a list of arrays, or None where it is not `wanted`."""
     with path.open("rb") as file:
         start = file.read(16)
+    suffix = path.suffix.lower()
     if not start:
         raise ValueError(f"{path} is empty")
-    if start.startswith((b"MATLAB 7.3", b"\x89HDF")):
-        raise ValueError(f"{path} is HDF5 (MATLAB v7.3): save it again with -v7")
-    if not start.startswith((b"PK", b"MATLAB")) and path.suffix.lower() not in (".npz", ".mat"):
+    for mark, fault in OTHER_FORMATS.items():
+        if start.startswith(mark):
+            raise ValueError(f"{path} {fault}")
+    if not start.startswith((b"PK", b"MATLAB")) and suffix not in (".npz", ".mat"):
         raise ValueError(f"{path} is not an .npz file, a .mat file or a folder of CSV tables")
     try:
-        is_mat = start.startswith(b"MATLAB") or path.suffix.lower() == ".mat"
+        is_mat = not start.startswith(b"PK") and (start[:6] == b"MATLAB" or suffix == ".mat")
         return (_read_mat if is_mat else _read_npz)(path, wanted)
     except _Refused as error:
         raise ValueError(f"{path} {error}") from None

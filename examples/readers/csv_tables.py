@@ -1,10 +1,11 @@
 """Read a CSV table of functions, however a spreadsheet or a person saved it.
 
 A table has one row for each function and position. Its header names a `function` column, any
-of the coordinates x, y, z and t, and one column for each channel.
+of the coordinates x, y, z and t (or time), and one column for each channel.
 """
 
 import csv
+import json
 import math
 import re
 from pathlib import Path
@@ -13,12 +14,15 @@ from typing import NamedTuple
 import numpy as np
 
 MAX_BYTES = 10**8
-COORDINATES = ("x", "y", "z", "t")
+TIME = r".?s|\w*sec\w*|min\w*|h|hrs?|hours?|d|days?|weeks?|months?|a|yrs?|years?|steps?"
+SPACE = rf".?.?m|\w*met(er|re)s?|in\w*|ft|feet|px|pixels?|rad\w*|deg(rees?)?|.?hz|\W|{TIME}"
+PURE = r"|-|1|a\.?u\.?|units?|norm\w*|non-?dim\w*|dimensionless|./."
+COORDINATES = {"x": SPACE, "y": SPACE, "z": SPACE, "t": TIME}  # and the units that each may have
 
 
 class Table(NamedTuple):
-    coordinates: list[str]
-    channels: list[str]
+    coordinates: dict[str, str]  # name -> unit
+    channels: dict[str, str]
     ignored: list[str]
     functions: dict[str, np.ndarray]  # label -> (rows, coordinates + channels)
 
@@ -27,18 +31,25 @@ def _lines(path: Path) -> list[str]:
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"{path} is past the limit of {MAX_BYTES / 1e6:g} MB: save it as .npz")
     raw = path.read_bytes()
-    try:
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
+    text = raw.decode(json.detect_encoding(raw), "surrogateescape")  # labels stay distinct
     if not text.strip():
         raise ValueError(f"{path} is empty")
     return text.rstrip("\x1a").splitlines(keepends=True)
 
 
+def _bare(cell: str) -> str:
+    return " ".join(cell.replace("\udca0", " ").split())  # a no-break space, as Windows saves it
+
+
 def _name(cell: str) -> str:
     """A column's name, less its case, its unit in brackets, and NumPy's comment mark."""
-    return re.sub(r"[(\[].*", "", cell).strip().lstrip("#").strip().lower()
+    name = re.sub(r"[(\[].*", "", _bare(cell)).strip(" #").lower()
+    return "t" if name == "time" else name
+
+
+def _unit(cell: str) -> str:
+    found = re.search(r"[(\[](.*)[)\]]", cell)
+    return found[1].strip() if found else ""
 
 
 def _header_and_rows(path: Path, channel: str) -> tuple[list[str], dict[int, list[str]]]:
@@ -50,8 +61,8 @@ def _header_and_rows(path: Path, channel: str) -> tuple[list[str], dict[int, lis
             header = [_name(cell) for cell in cells]
             if "function" in header and any(name.startswith(channel) for name in header):
                 reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
-                rows = [(start + 1 + reader.line_num, [c.strip() for c in row]) for row in reader]
-                return header, {number: row for number, row in rows if any(row)}
+                rows = [(start + 1 + reader.line_num, [*map(_bare, row)]) for row in reader]
+                return cells, {number: row for number, row in rows if any(row)}
     raise ValueError(f"{path} has no header with the columns 'function' and '{channel}'")
 
 
@@ -77,7 +88,7 @@ def _decimal_mark(path: Path, cells: list[tuple[int, str]]) -> str:
 
 def _number(path: Path, line: int, cell: str, mark: str) -> float:
     whole, found, fraction = cell.replace("−", "-").partition(mark)
-    group = "[,'’\\s]" if mark == "." else "[.'’\\s]"
+    group = "[,'’\udc92 ]" if mark == "." else "[.'’\udc92 ]"
     if re.fullmatch(rf"[-+]?[1-9]\d{{0,2}}({group}\d{{3}})+", whole):
         whole = re.sub(group, "", whole)
     try:
@@ -92,10 +103,18 @@ def _number(path: Path, line: int, cell: str, mark: str) -> float:
 def read_table(path: Path, channel: str, decimal: str | None = None) -> Table:
     """The table whose channels are the columns that start with `channel`, sorted by name."""
     try:
-        header, rows = _header_and_rows(path, channel)
+        titles, rows = _header_and_rows(path, channel)
     except csv.Error as error:
         raise ValueError(f"{path} is not a CSV table: {error}") from error
+    header = list(map(_name, titles))
+    units = dict(zip(header, map(_unit, titles), strict=True))
     coordinates = [name for name in COORDINATES if name in header]
+    for name in coordinates:
+        if not re.fullmatch(f"{COORDINATES[name]}|{PURE}", units[name].lower()):
+            raise ValueError(
+                f"{path}: the column {name!r} is in {units[name]!r}, which is no unit for that "
+                f"coordinate. Call it {channel}_{name} if it is a channel, or else drop the unit"
+            )
     channels = [name for name in header if name.startswith(channel)]
     channels.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(9), name))
     used = ["function", *coordinates, *channels]
@@ -118,6 +137,15 @@ def read_table(path: Path, channel: str, decimal: str | None = None) -> Table:
     functions: dict[str, list[list[float]]] = {}
     for line, row in rows.items():
         numbers = [_number(path, line, row[i], mark) for i in columns]
-        functions.setdefault(" ".join(row[label].casefold().split()), []).append(numbers)
+        functions.setdefault(row[label].casefold(), []).append(numbers)
     ignored = [name for name in header if name and name not in used]
-    return Table(coordinates, channels, ignored, {k: np.array(v) for k, v in functions.items()})
+    arrays = {name: np.array(numbers) for name, numbers in functions.items()}
+    for name, array in arrays.items():
+        places = array[:, : len(coordinates)]
+        if coordinates and ignored and len(np.unique(places, axis=0)) < len(places):
+            raise ValueError(
+                f"{path}: function {name} has several rows at one position. If {', '.join(ignored)}"
+                " holds a coordinate, call it x, y, z or t; if not, delete it"
+            )
+    where, what = ({name: units[name] for name in names} for names in (coordinates, channels))
+    return Table(where, what, ignored, arrays)

@@ -4,19 +4,22 @@ Each layout offers every reading of the arrays that fits their shapes. Exactly o
 or the user chooses with --layout. docs/usage.md lists the layouts.
 """
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.spatial import KDTree
 
-from deeponet_attention import unit_grid
+from deeponet_attention import say, unit_box, unit_grid
 
 from .array_files import read_arrays
 from .csv_tables import Table, read_table
 
 MAX_CHANNELS = 8  # a longer last axis of gridded data is taken for an axis of the grid
+BY_ROWS = "give a row for each function"
 
 
 class Functions(NamedTuple):
@@ -25,6 +28,7 @@ class Functions(NamedTuple):
     values: Any = None  # (N, P, c_u)
     sensors: Any = None  # (m, d_s), if the file gives them
     coordinates: tuple[str, ...] = ("x", "y", "z")
+    columns: Mapping[str, dict[str, str]] = {}  # of tables: for each role, their names and units
 
 
 Readings = dict[str, Callable[[], Functions]]
@@ -51,7 +55,7 @@ def _aligned(inputs: np.ndarray, points: Any = None, values: Any = None) -> Func
     """One entry for each function. Every other layout ends here, for its checks."""
     for name, array in ("inputs", inputs), ("values", values):
         if array is not None and array.ndim not in (2, 3):
-            raise ValueError(f"{name} have shape {array.shape}: give a row for each function")
+            raise ValueError(f"{name} have shape {array.shape}: {BY_ROWS}")
     inputs = np.atleast_3d(inputs)
     if points is None:
         if values is not None:
@@ -68,7 +72,12 @@ def _aligned(inputs: np.ndarray, points: Any = None, values: Any = None) -> Func
         raise ValueError(f"{len(inputs)} input functions, but points for {len(points)}")
     if values is not None:
         values = np.atleast_3d(values)
+        fits = len(values) == len(inputs) and count == points.shape[-2]
+        if not fits and len(values) == points.shape[-2]:
+            raise ValueError(f"values of shape {values.shape[:2]} look transposed: {BY_ROWS}")
         if len(values) != len(inputs):
+            if len(values) == inputs.shape[1]:
+                raise ValueError(f"inputs of shape {inputs.shape[:2]} look transposed: {BY_ROWS}")
             raise ValueError(f"{len(inputs)} input functions, but values for {len(values)}")
         if count != points.shape[-2]:
             raise ValueError(f"{points.shape[-2]} points, but {count} values for each function")
@@ -142,7 +151,7 @@ def _burgers(inputs: np.ndarray, output: Any) -> Readings:
 
 
 def _fno(a: np.ndarray, u: Any) -> Readings:
-    """Both lie on regular grids. A short last axis may be the grid's, or hold channels."""
+    """Both lie on regular grids. A short first or last axis may be the grid's, or hold channels."""
 
     def forms(x: Any) -> dict[bool, Any]:  # has channels? -> (N, *grid, channels)
         if x is None:
@@ -156,6 +165,12 @@ def _fno(a: np.ndarray, u: Any) -> Readings:
             raise ValueError(f"an array of shape {x.shape} is not on a 1-, 2- or 3-D grid")
         return found
 
+    def is_short(x: Any) -> bool:
+        return x is not None and x.ndim > 2 and x.shape[1] <= MAX_CHANNELS and x.shape[2] > 1
+
+    def channels_first(x: Any) -> Any:  # as PyTorch keeps them
+        return np.moveaxis(x, 1, -1) if is_short(x) else next(iter(forms(x).values()))
+
     def flat(x: Any) -> tuple[Any, ...]:
         return unit_grid(*x.shape[1:-1]), x.reshape(len(x), -1, x.shape[-1])
 
@@ -164,11 +179,14 @@ def _fno(a: np.ndarray, u: Any) -> Readings:
         return _aligned(inputs, *(() if u is None else flat(u)))._replace(sensors=sensors)
 
     names = ["fno", "fno-input-channels", "fno-output-channels", "fno-channels"]
-    return {
+    readings: Readings = {
         names[i + 2 * j]: partial(read, a_form, u_form)
         for i, a_form in forms(a).items()
         for j, u_form in forms(u).items()
     }
+    if any(is_short(x) and x.shape[1] > 1 for x in (a, u)):
+        readings["fno-channels-first"] = partial(read, channels_first(a), channels_first(u))
+    return readings
 
 
 # Each layout's readings, and its keys: for the training functions, then for the held-out ones.
@@ -180,17 +198,18 @@ LAYOUTS: list[tuple[Callable[..., Readings], list[str]]] = [
     (_burgers, ["input output"]),
     (_fno, ["a u"]),
 ]
-KEYS = {key for _, parts in LAYOUTS for keys in parts for key in keys.split()} | {"X", "sensors"}
+KEYS = {key for _, parts in LAYOUTS for keys in parts for key in keys.split()}
+KEYS |= {"X", "sensors", "test_sensors", "x", "z", "t"}
 
 
-def _choose(arrays: dict[str, Any], layout: str | None, labelled: bool) -> dict[str, Functions]:
-    """The one reading of the arrays, as {a description of the part: its functions}."""
+def _choose(arrays: dict, layout: str | None, labelled: bool) -> tuple[str, list, list]:
+    """The one reading of the arrays: its name, the keys that it uses, and its one or two parts."""
     if isinstance(arrays.get("X"), list) and len(arrays["X"]) == 2:
         arrays["X[0]"], arrays["X[1]"] = arrays["X"]
     if "test_inputs" in arrays and "points" in arrays:
         arrays.setdefault("test_points", arrays["points"])
 
-    candidates: dict[str, list[dict[str, Callable[[], Functions]]]] = {}
+    candidates: dict[str, list[Readings]] = {}
     missing = []
     for readings, parts in LAYOUTS:
         present = [keys.split() for keys in parts if keys.split()[0] in arrays]
@@ -198,7 +217,7 @@ def _choose(arrays: dict[str, Any], layout: str | None, labelled: bool) -> dict[
         if labelled and lacking:
             missing.append(f"has '{present[0][0]}' but no '{lacking[0]}'")
         elif present:
-            name = ", ".join(key for key in present[0] if key in arrays)
+            name = " ".join(key for keys in present for key in keys if key in arrays)
             candidates[name] = [
                 readings(*(_numbers(key, arrays[key]) if key in arrays else None for key in keys))
                 for keys in present
@@ -220,20 +239,68 @@ def _choose(arrays: dict[str, Any], layout: str | None, labelled: bool) -> dict[
         raise ValueError(f"{problem}; choose --layout {' or --layout '.join(options)}")
     name = layout or next(iter(options))
     keys, reads = options[name]
-    titles = [f"layout {name} ({keys})", "its test keys"]
-    return {title: read() for title, read in zip(titles, reads, strict=False)}
+    return name, keys.split(), [read() for read in reads]
 
 
-def sensor_order(given: np.ndarray, wanted: np.ndarray, whose: str) -> np.ndarray:
-    """The order that puts the `given` sensors where the `wanted` ones are."""
-    if given.shape == wanted.shape:
-        slack = 1e-6 * np.ptp(wanted, axis=0)
-        order = np.empty(len(given), int)
-        order[np.lexsort(wanted.T)] = np.lexsort(given.T)
-        for candidate in np.arange(len(given)), order:
-            if (np.abs(given[candidate] - wanted) <= slack).all():
-                return candidate
-    raise ValueError(f"the sensors of {whose} are at other positions: all must share one set")
+def _refuse_dropped_keys(arrays: dict[str, Any], name: str, used: list[str]) -> None:
+    for key in arrays.keys() - used:
+        if re.fullmatch(r"(test_)?(inputs|points|values|sensors)|\w_(train|test)\d?", key):
+            raise ValueError(f"layout {name} has no place for '{key}': complete or drop it")
+        axis = np.squeeze(arrays[key]) if key in ("x", "y", "z", "t") else np.zeros(0)
+        steps = np.diff(axis) if axis.ndim == 1 and axis.dtype.kind in "iuf" else np.zeros(0)
+        if name.startswith(("fno", "burgers")) and not np.allclose(steps, steps[:1], 1e-2, 0):
+            raise ValueError(f"layout {name} is an even grid, but '{key}' is not: use plain keys")
+
+
+def _with_sensors(part: Functions, key: str, arrays: dict[str, Any]) -> Functions:
+    _, m, channels = part.inputs.shape
+    if key in arrays:
+        sensors = _positions(_numbers(key, arrays[key]), m)
+        if sensors.ndim != 2 or len(sensors) != m:
+            hint = ": is either array transposed?"
+            raise ValueError(f"'{key}' has shape {sensors.shape}, for {m} readings{hint}")
+        return part._replace(sensors=sensors)
+    if part.sensors is None and m <= MAX_CHANNELS < channels:
+        raise ValueError(
+            f"inputs have {m} sensors of {channels} channels. If so, give 'sensors'; "
+            "if they are transposed, put the channels last"
+        )
+    return part
+
+
+def sensor_order(given: np.ndarray, wanted: np.ndarray) -> np.ndarray | None:
+    """The order that puts the `given` sensors where the `wanted` ones are, if there is one."""
+    if given.shape != wanted.shape:
+        return None
+    given, wanted = map(unit_box(wanted).standardise, (given, wanted))
+    for order in np.arange(len(given)), KDTree(given).query(wanted)[1]:
+        if np.abs(given[order] - wanted).max() <= 1e-6 and len(set(order)) == len(order):
+            return order
+    return None
+
+
+def match_columns(known: Mapping[str, Any], new: Mapping[str, Any], whose: str) -> None:
+    """Columns are sorted by name, so the same names are in the same order."""
+    for role in known.keys() & new.keys():
+        old, now = known[role], new[role]
+        if old and now and list(old) != list(now):
+            raise ValueError(f"the {role} of {whose} are {list(now)}, not {list(old)}: rename them")
+        for name in old.keys() & now.keys():
+            units = [re.sub(r"[^ -~]", "?", unit) for unit in (old[name], now[name])]
+            if all(units) and units[0] != units[1]:
+                raise ValueError(f"{name} is in {units[1]} in {whose}, not {units[0]}: convert it")
+
+
+def _paired(inputs: Table, values: Table) -> dict[str, np.ndarray]:
+    """The values of each function, in the order of the inputs."""
+    labels = [list(table.functions) for table in (inputs, values)]
+    if re.search("[\udc80-\udcff]", "".join(labels[0] + labels[1])):  # letters that are not UTF-8
+        plain = [[re.sub(r"[^ -~]", "?", label) for label in each] for each in labels]
+        labels = plain if all(len(set(each)) == len(each) for each in plain) else labels
+    if unpaired := set(labels[0]) ^ set(labels[1]):
+        raise ValueError(f"function {min(unpaired)} is in only one of the two tables")
+    rows = dict(zip(labels[1], values.functions.values(), strict=True))
+    return {label: rows[label] for label in labels[0]}
 
 
 def _from_tables(inputs: Table, values: Table | None) -> Functions:
@@ -241,17 +308,18 @@ def _from_tables(inputs: Table, values: Table | None) -> Functions:
     sensors = readings[0, :, :d_s] if d_s else None
     if sensors is not None:
         for i, label in enumerate(inputs.functions):
-            order = sensor_order(readings[i, :, :d_s], sensors, f"function {label}")
+            if (order := sensor_order(readings[i, :, :d_s], sensors)) is None:
+                raise ValueError(f"function {label} has sensors at other positions than the first")
             readings[i] = readings[i, order]
+    columns = {"sensor coordinates": inputs.coordinates, "input channels": inputs.channels}
     if values is None:
-        return Functions(readings[..., d_s:], sensors=sensors)
-    if unpaired := inputs.functions.keys() ^ values.functions.keys():
-        raise ValueError(f"function {min(unpaired)} is in only one of the two tables")
+        return Functions(readings[..., d_s:], sensors=sensors, columns=columns)
+    rows = _stack(_paired(inputs, values), "points")
     if not (d := len(values.coordinates)):
         raise ValueError("the table of values needs a coordinate column: x, y, z or t")
-    rows = _stack({label: values.functions[label] for label in inputs.functions}, "points")
     functions = _aligned(readings[..., d_s:], rows[..., :d], rows[..., d:])
-    return functions._replace(sensors=sensors, coordinates=tuple(values.coordinates))
+    columns |= {"coordinates": values.coordinates, "output channels": values.channels}
+    return functions._replace(sensors=sensors, coordinates=(*values.coordinates,), columns=columns)
 
 
 def _read_folder(folder: Path, decimal: str | None, labelled: bool) -> list[Functions]:
@@ -264,19 +332,16 @@ def _read_folder(folder: Path, decimal: str | None, labelled: bool) -> list[Func
             return None
         found = read_table(files[name], channel, decimal)
         ignored = f"; ignored {', '.join(found.ignored)}" if found.ignored else ""
-        print(f"{files[name]}: columns {', '.join(found.coordinates + found.channels)}{ignored}")
+        say(f"{files[name]}: columns {', '.join(found.coordinates | found.channels)}{ignored}")
         return found
 
-    parts = [
-        (
-            table(f"{prefix}inputs.csv", "input", True),
-            table(f"{prefix}values.csv", "value", labelled),
-        )
-        for prefix in (["", "test_"] if "test_inputs.csv" in files else [""])
-    ]
-    if len({str([table[:2] for table in part if table]) for part in parts}) > 1:
-        raise ValueError(f"{folder}: the test tables have other columns than the training tables")
-    return [_from_tables(*part) for part in parts]
+    parts = []
+    for prefix in "", "test_":
+        if not prefix or files.keys() & {"test_inputs.csv", "test_values.csv"}:
+            inputs = table(f"{prefix}inputs.csv", "input", True)
+            parts.append(_from_tables(inputs, table(f"{prefix}values.csv", "value", labelled)))
+    match_columns(parts[0].columns, parts[-1].columns, "the test tables")
+    return parts
 
 
 def read(
@@ -292,15 +357,15 @@ def read(
 
     arrays = read_arrays(path, KEYS)
     try:
-        parts = _choose(arrays, layout, labelled)
-        if "sensors" in arrays:
-            m = next(iter(parts.values())).inputs.shape[1]
-            sensors = _positions(_numbers("sensors", arrays["sensors"]), m)
-            if sensors.ndim != 2 or len(sensors) != m:
-                raise ValueError(f"'sensors' has shape {sensors.shape}, for {m} readings")
-            parts = {title: part._replace(sensors=sensors) for title, part in parts.items()}
+        name, used, parts = _choose(arrays, layout, labelled)
+        own = "test_sensors" if "test_sensors" in arrays and len(parts) == 2 else "sensors"
+        keys = ["sensors", own]
+        parts = [_with_sensors(part, key, arrays) for part, key in zip(parts, keys, strict=False)]
+        taken = [*used, *keys, *["X"] * ("X[0]" in used)]
+        if not layout:
+            _refuse_dropped_keys(arrays, name, taken)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
-    ignored = ", ".join(key for key in arrays if key not in KEYS)
-    print(f"{path}: {' and '.join(parts)}" + (f"; ignored {ignored}" if ignored else ""))
-    return list(parts.values())
+    ignored = ", ".join(key for key in arrays if key not in taken)
+    say(f"{path}: layout {name} ({', '.join(used)})" + (f"; ignored {ignored}" if ignored else ""))
+    return parts
