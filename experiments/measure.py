@@ -136,7 +136,7 @@ def attention_forms(**settings: Any) -> dict[str, Any]:
     task = on_noise(da.BENCHMARKS[config.pde](config))
     fast = Trainer(config, task)
     jax.clear_caches()
-    da.one_head_fast = da.one_head
+    da.one_head_fast = lambda q, k, v, shares=1.0: da.one_head(q, k, v)
     ms = step_times([Trainer(config, task), fast])
     return {"ratio": float(np.median(ms[:, 0] / ms[:, 1]))}
 

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 import verdicts
-from jobs import Record, find
+from jobs import HERE, Record, find, read
 from verdicts import DEPTHS, PAIRS, Check, Estimate, cell, error_ratio, mean, seconds
 
 import deeponet_attention as da
@@ -250,12 +250,40 @@ def label(r: Record) -> str:
     return f"DeepXDE, {s['activation']}, {schedule} {s['learning_rate']:g}"
 
 
-def benchmark_tables(records: list[Record]) -> dict[str, str]:
-    def preset_row(r: Record) -> list[object]:
-        c = r["config"]
-        cell = f"`{c['pde']}`", c["loss"], c["variant"], c["depth"], f"{r['parameters']:,}"
-        return [*cell, *costs(r)]
+def preset_tables(records: list[Record], study: list[Record]) -> dict[str, str]:
+    """The errors and times of the cpu preset; and attention's lead, with and without the finish."""
+    errors, times, leads = [], [], []
+    for pde, loss, depth in [*((*pair, 1) for pair in PAIRS), ("dr", "data", 4)]:
+        name = [f"`{pde}`", loss if depth == 1 else f"{loss}, depth {depth}"]
+        first, second = (cell(records, pde, loss, v, depth, "presets") for v in (1, 2))
+        for r in second:
+            seeds, linear = r["seed_errors"], r.get("least_squares_error")
+            spread = f"{max(seeds) / min(seeds):.2f} ({len(seeds)})"
+            row = short(np.mean(seeds[:3])), spread, short(linear) if linear else ""
+            errors.append([*name, f"{r['parameters']:,}", *row, f"{r.get('peak_gb', np.nan):.1f}"])
+        for r in find(cell(records, pde, loss, 2, depth, "times"), kind="beside_release"):
+            times.append([*name, *(f"{r[k]:.0f}" for k in ("seconds", "compile_seconds"))])
+            times[-1].append(f"{r['ratio']:.2f}")
+        if first and second:
+            a, b = (float(np.mean(runs[0]["seed_errors"][:3])) for runs in (first, second))
+            c, d = (mean(cell(study, pde, loss, v)) for v in (1, 2))
+            ratios = (f"{ratio:.1f}" for ratio in (c / d, a / b, min(a, c) / b))
+            leads.append([*name, short(c), short(a), *ratios])
+    return {
+        "presets": table(
+            "Problem | Loss | Parameters | Error | Worst ÷ best (seeds) | Least squares | Peak GB",
+            errors,
+        ),
+        "times": table("Problem | Loss | Seconds | Of those, compiling | ÷ release 65d7f5c", times),
+        "leads": table(
+            "Problem | Loss | Variant 1, Muon alone | Variant 1, with the finish | "
+            "Lead, Muon alone | Lead, with the finish | Lead over variant 1's better",
+            leads,
+        ),
+    }
 
+
+def benchmark_tables(records: list[Record]) -> dict[str, str]:
     def peer_row(r: Record) -> list[object]:
         loss = r["settings"]["loss"]
         ours = find(records, part="peer", loss=loss, variant=2)
@@ -285,9 +313,11 @@ def benchmark_tables(records: list[Record]) -> dict[str, str]:
     scaling = find(records, part="scaling")
     variants = sorted({r["settings"]["variant"] for r in scaling if r["kind"] == "scaling"})
     return {
-        "presets": table(
-            f"Problem | Loss | Variant | Depth | Parameters | {COSTS}",
-            sorted(map(preset_row, find(records, part="presets")), key=str),
+        **preset_tables(records, read(HERE / "study.json")),
+        "forms": table(
+            "Problem | Loss | A step with `one_head` ÷ with `one_head_fast`",
+            ([f"`{r['settings']['pde']}`", r["settings"]["loss"], f"{r['ratio']:.2f}"]
+             for r in find(records, kind="attention_forms")),
         ),
         "peer": table(
             f"Loss | Model | {COSTS} | Error ÷ variant 2's",
