@@ -668,7 +668,8 @@ class Data(NamedTuple):
 
 def mismatches(model: Model, data: Data, i: Array, key: Array, count: int) -> dict[str, Array]:
     """Those of function i, at `count` random points. `data` is standardised."""
-    problem, terms = model.problem, {}
+    problem = model.problem
+    terms: dict[str, Array] = {}
     if model.config.loss != "physics":  # at points where a solution is known
         k = i % len(data.values)
         j = jax.random.randint(key, (count,), 0, data.values.shape[1])
@@ -1296,7 +1297,7 @@ def check_size(config: Config, problem: Problem) -> None:
     sizes["--width"] = 4 * weights  # with their gradients and moments
     if descent_steps(config) < config.steps:
         rows = config.finish_functions * config.finish_points
-        sizes["--finish-functions or --width"] = rows * max(rows, weights, a_function / m, m)
+        sizes["--finish-functions or --width"] = rows * max(rows, weights, a_function // m, m)
     for flags, size in sizes.items():
         if size > MAX_NUMBERS:
             raise ValueError(
@@ -1455,7 +1456,8 @@ def mean_solution(known: Data, test: Data) -> np.ndarray:
 
 
 def _yardsticks(train: Data, test: Data) -> dict[str, float]:
-    guesses = {"mean_solution_error": mean_solution(test if train.values is None else train, test)}
+    known = test if train.values is None else train
+    guesses: dict[str, Any] = {"mean_solution_error": mean_solution(known, test)}
     if train.values is not None and len(train.values) == len(train.inputs):
         guesses["least_squares_error"] = least_squares(train, test)
     scored = {name: guess for name, guess in guesses.items() if guess is not None}

@@ -87,7 +87,7 @@ def controls(shared: Record, seeds: list[int], done: Callable[[], list]) -> Iter
         side = dict(optimizer=optimizer, encoding=encoding)
         for rate, variant in product(RATES[optimizer], da.VARIANTS):
             yield name("search", 0, variant=variant, learning_rate=rate, **side)
-        if errors := shared_errors(find(done(), **shared), optimizer):
+        if errors := shared_errors(find(done(), **shared | side), optimizer):
             best = min(errors, key=errors.__getitem__)
             for seed, variant in product(seeds, da.VARIANTS):
                 yield name("optimiser", seed, variant=variant, learning_rate=best, **side)

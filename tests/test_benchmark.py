@@ -31,7 +31,7 @@ def test_a_traced_run_ends_on_the_error_of_a_plain_one(tmp_path, monkeypatch, ca
 def test_peak_memory_is_that_of_the_new_process():
     # Through a new process too, since a child's peak starts from its parent's, and pytest is large.
     script = (
-        "import sys, jobs\n"
+        "import sys; sys.path.append('..'); import jobs\n"
         "for size in 10**9, 1:\n"
         "    command = [sys.executable, '-c', f'b\"x\" * {size}; print(dict())']\n"
         "    print(jobs.in_new_process(command)['peak_gb'])"

@@ -96,8 +96,8 @@ def test_columns_are_matched_by_name_and_a_linear_map_needs_no_network(tmp_path,
     assert "no network beat the row 'least squares'" in capsys.readouterr().out
     predict = ["--predict", str(tmp_path / "out/seed0.npz"), *out]
     for name, header, cause in [
-        ("renamed", "function,x,input_heat", "rename"),
-        ("timed", "function,t,input_load", "rename"),
+        ("renamed", "function,x,input_heat", ": rename"),
+        ("timed", "function,t,input_load", ": rename"),
         ("shrunk", "function,x (mm),input_load", "convert"),
     ]:
         other = tables(name, header)
@@ -139,7 +139,7 @@ def test_own_pde_states_the_wave_equation_and_builds_its_ends_in(tmp_path):
 def test_every_snippet_in_the_usage_page_runs(tmp_path, monkeypatch, capsys):
     """In order, in one folder, as a reader would; only with smaller and shorter runs."""
     configure = da.configure
-    small = dict(steps=3, width=8, layers=1, train_functions=4, optimizer="adam")
+    small = dict(steps=3, width=8, heads=1, layers=1, train_functions=4, optimizer="adam")
     monkeypatch.setattr(da, "configure", lambda **settings: configure(**settings | small))
     data_set = solvers.data_set
     monkeypatch.setattr(

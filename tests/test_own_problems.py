@@ -196,8 +196,10 @@ def test_tokens_take_readings_from_other_sensors(variant):
 
     u = da.predict(model, np.sin(2 * problem.sensors.T), x)
     assert distance(from_sensors(problem.sensors[::-1]), u) < 1e-5
-    assert distance(from_sensors(3 + 2 * da.unit_grid(80)), u) < 2e-3
-    assert distance(from_sensors(3 + 2 * da.unit_grid(90) ** 1.5), u) < 5e-3  # uneven
+    for sensors in 3 + 2 * da.unit_grid(80), 3 + 2 * da.unit_grid(90) ** 1.5:  # even, and not
+        counted = replace(model, problem=replace(problem, sensors=sensors))  # each token once
+        without_shares = distance(da.predict(counted, np.sin(2 * sensors.T), x), u)
+        assert distance(from_sensors(sensors), u) < without_shares / 3
     with pytest.raises(ValueError, match="outside"):
         from_sensors(problem.sensors + 0.1)
     with pytest.raises(ValueError, match="variant 2, 3 or 5"):
