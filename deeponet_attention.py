@@ -1590,8 +1590,8 @@ def _warn_if_useless(record: dict[str, Any], config: Config) -> None:
     error, trivial = record["error_mean"], record.get("mean_solution_error", np.inf)
     if not error <= trivial:
         physics = "" if config.loss == "data" else ", and check the conditions and output_scale"
-        _warn(
-            f"seed {record['seed']} scores {error:.2g}, worse than the mean solution's "
+        say(
+            f"warning: seed {record['seed']} scores {error:.2g}, worse than the mean solution's "
             f"{trivial:.2g}: try more --steps or a lower --learning-rate{physics}"
         )
 

@@ -193,6 +193,7 @@ def test_the_decimal_flag_settles_thousands(tmp_path):
 def test_bad_files_name_their_fault(tmp_path, monkeypatch):
     f = random_functions(1, shared=True)
     good = named("inputs points values", f[:3])
+    columns = np.ones((64, 30))  # as in MATLAB: a column for each function, and a row of points
     for changes, cause in [
         ({"values": f.values[1:]}, "input functions, but values for"),
         ({"points": f.points[1:]}, "points, but"),
@@ -202,6 +203,8 @@ def test_bad_files_name_their_fault(tmp_path, monkeypatch):
         ({"test_inputs": f.inputs}, "no 'test_values'"),
         ({"test_values": f.values}, "no place for 'test_values'"),
         ({"inputs": f.inputs[..., 0].T, "values": f.values[..., 0].T}, "transposed"),
+        ({"inputs": columns, "points": columns[:, :1].T, "values": columns}, "look transposed"),
+        ({"points": np.ones((2, 50))}, "Are they transposed"),
         ({"inputs": np.ones((len(f.inputs), 2, 30))}, "put the channels last"),
     ]:
         with pytest.raises(ValueError, match=cause):

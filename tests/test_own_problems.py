@@ -113,7 +113,7 @@ def test_what_is_suspect_is_said(capsys, tmp_path):
     da.run(quick(), task=task, checkpoint=tmp_path / "new/folder/model.npz")
     assert "values of training function 7" in capsys.readouterr().err
     da.run(quick(learning_rate=9), task=decay())
-    assert "worse than the mean solution" in capsys.readouterr().err
+    assert "worse than the mean solution" in capsys.readouterr().out
     da._check_problem(quick(variant=2), replace(task.problem, sensors=da.unit_grid(2, 2)))
     assert "covers 1 of the sensors' 2" in capsys.readouterr().err
     with pytest.raises(ValueError, match="at least 6"):

@@ -47,7 +47,7 @@ def _numbers(name: str, array: Any) -> np.ndarray:
 
 def _positions(x: np.ndarray, count: int | None) -> np.ndarray:
     """A vector of positions, which MATLAB saves as a row, becomes a column."""
-    is_row = x.shape == (1, count) or (count is None and x.shape[0] == 1 and x.size > 3)
+    is_row = x.shape == (1, count) or (count != 1 and x.shape[:-1] == (1,) and x.size > 3)
     return x.reshape(-1, 1) if x.ndim == 1 or is_row else x
 
 
@@ -67,7 +67,8 @@ def _aligned(inputs: np.ndarray, points: Any = None, values: Any = None) -> Func
     if points.shape == (len(inputs), count) and not count == len(inputs) <= 3:
         points = points[..., None]  # each function has its own points on a line
     if points.ndim > 3 or points.shape[-1] > 3:
-        raise ValueError(f"points have shape {points.shape}: need (P, d) or (N, P, d), d <= 3")
+        need = "need (P, d) or (N, P, d), with d <= 3. Are they transposed?"
+        raise ValueError(f"points have shape {points.shape}: {need}")
     if points.ndim == 3 and len(points) != len(inputs):
         raise ValueError(f"{len(inputs)} input functions, but points for {len(points)}")
     if values is not None:
