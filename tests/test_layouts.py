@@ -257,7 +257,7 @@ def test_files_of_other_programs_are_named(tmp_path):
 
 def test_time_is_a_coordinate_and_tables_pair_across_encodings(tmp_path):
     (tmp_path / "inputs.csv").write_text("function;input\nÉté;1\xa0234,5\nHiver;2\n", "cp1252")
-    values = "function,Time [µs],x (m),value\nHiver,1,2,3\nÉté,1,2,4\n"
+    values = "function,Time [µs],x (m),value\nHiver,1,2,3\nE\u0301te\u0301,1,2,4\n"
     (tmp_path / "values.csv").write_text(values, "utf-8")
     (found,) = read(tmp_path)
     assert found.coordinates == ("x", "t") and found.points.tolist() == [[2, 1]]

@@ -8,6 +8,7 @@ import csv
 import json
 import math
 import re
+import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,6 +39,7 @@ def _lines(path: Path) -> list[str]:
 
 
 def _bare(cell: str) -> str:
+    cell = unicodedata.normalize("NFC", cell)  # macOS may keep an accent apart from its letter
     return " ".join(cell.replace("\udca0", " ").split())  # a no-break space, as Windows saves it
 
 
