@@ -796,15 +796,17 @@ def first_run(steps: int = 2000) -> float:
 # and near the weights w, r is nearly linear:  r(w - φ) ≈ r - J φ.  So solve J φ = r. With far
 # fewer mismatches than weights, that takes only an n × n system. Of its many solutions, take the
 # one nearest to the last step's, which then remembers earlier batches too (SPRING: Goldshlager,
-# Abrahamsen and Lin 2024). From a random start this does poorly, so Muon comes first.
+# Abrahamsen and Lin 2024). From a random start this does poorly, so Muon comes first. With a
+# momentum μ, a rate η and a small diagonal damping Λ:
 #
-#     φ <- μ φ + Jᵀ (J Jᵀ + λ I)⁻¹ (r - μ J φ),    w <- w - η φ
+#     φ <- μ φ + Jᵀ (J Jᵀ + Λ)⁻¹ (r - μ J φ),    w <- w - η φ
 
 
 def gauss_newton(jacobian: Array, r: Array, guess: Array, damping: float) -> Array:
     """The φ near `guess` that nearly solves J φ = r; or 0, if float32 cannot factorise J Jᵀ."""
     kernel = jacobian @ jacobian.T
-    kernel += damping * jnp.trace(kernel) / len(r) * jnp.eye(len(r))
+    diagonal = jnp.diag(kernel)  # a large row has large rounding errors, so it is damped more
+    kernel += jnp.diag(damping * (diagonal + diagonal.mean()) / 2)
     phi = guess + jax.scipy.linalg.solve(kernel, r - jacobian @ guess, assume_a="pos") @ jacobian
     return jnp.where(jnp.isfinite(phi).all(), phi, 0)
 

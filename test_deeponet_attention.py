@@ -622,6 +622,14 @@ def test_a_gauss_newton_step_is_the_solution_nearest_its_guess_or_else_nothing(f
         assert not jax.jit(da.gauss_newton)(broken, r, guess, 1e-12).any()
 
 
+def test_a_few_large_and_nearly_equal_rows_do_not_break_the_factorisation():
+    jacobian = rng().normal(size=(512, 600)).astype(np.float32)
+    jacobian[:4] = 1e3 * jacobian[0] * np.array([[1], [1.1], [1.3], [1.7]])
+    r = jacobian @ np.ones(600, np.float32)
+    phi = jax.jit(da.gauss_newton)(jacobian, r, np.zeros(600, np.float32), 1e-6)
+    assert np.linalg.norm(jacobian @ phi - r) < 0.01 * np.linalg.norm(r)
+
+
 @pytest.mark.parametrize("loss, variant", [("data", 5), ("physics", 1)])
 def test_the_finish_linearises_the_mismatches_that_the_loss_squares(loss, variant):
     problem = da.Problem(da.unit_grid(3), da.UNIT_SQUARE, WAVES, WAVES, 1, 2)

@@ -8,6 +8,7 @@ docs/usage.md describes the files that it reads and writes.
 
 import argparse
 import json
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -22,7 +23,6 @@ from readers.layouts import Functions, match_columns, read, sensor_order
 import deeponet_attention as da
 
 FORMAT = 1  # of scores.json and of the files of predictions
-DEFAULTS = dict(optimizer="muon")  # real data is often too noisy or too scarce for the finish
 COSTS = "parameters  train s  inference ms"
 
 
@@ -55,6 +55,18 @@ def inputs_at(sensors: np.ndarray, functions: Functions) -> np.ndarray | None:
         return functions.inputs
     order = sensor_order(functions.sensors, sensors)
     return None if order is None else functions.inputs[:, order]
+
+
+def encodings(config: da.Config, sensors: np.ndarray, d: int, cycles: int | None) -> tuple:
+    """Of the tokens and of the query. Sensors on a line, such as a history, get faster waves."""
+    m, d_s = sensors.shape
+    if cycles is None:
+        cycles = min(m // 8, 8) if d_s == 1 and config.encoding == "tuned" else 0
+    if cycles < 0:
+        raise ValueError("--sensor-cycles must be 0 or more")
+    wave = ("waves", config.max_cycles) if config.encoding == "tuned" else ("vaswani", 1)
+    query = (wave,) * max(d, d_s)
+    return (("waves", cycles),) * d_s if cycles else query, query
 
 
 def read_task(flags: argparse.Namespace, config: da.Config, start: da.Model | None) -> da.Task:
@@ -96,12 +108,7 @@ def read_task(flags: argparse.Namespace, config: da.Config, start: da.Model | No
         f"points:    {count} in {d}-D, {sharing}, in {spans}\n"
         f"channels:  {c_a} in, {c_u} out"
     )
-    wave = ("waves", config.max_cycles) if config.encoding == "tuned" else ("vaswani", 1)
-    tokens = query = (wave,) * max(d, sensors.shape[1])
-    if flags.sensor_cycles is not None:
-        if flags.sensor_cycles < 1:
-            raise ValueError("--sensor-cycles must be at least 1")
-        tokens = (("waves", flags.sensor_cycles),) * sensors.shape[1]
+    tokens, query = encodings(config, sensors, d, flags.sensor_cycles)
     names: dict[str, Any] = dict(coordinates=train.coordinates, columns=train.columns)
     problem = da.Problem(sensors, box, tokens, query, c_a, c_u, **names)
     if (inputs := inputs_at(sensors, test)) is None:
@@ -168,7 +175,10 @@ def yardsticks(task: da.Task) -> Iterator[Row]:
 def compare(flags: argparse.Namespace) -> None:
     settings = {k: v for k, v in vars(flags).items() if k in da.Config.__dataclass_fields__}
     if settings.get("preset", "cpu") == "cpu":
-        settings = DEFAULTS | settings
+        settings.setdefault("optimizer", "muon")  # real data is often too noisy for the finish
+        if not flags.start:  # with these, attention can mix sensors that are near no point
+            settings.setdefault("placement", "both")
+            settings.setdefault("heads", math.gcd(settings.get("width", 4), 4))
     start = da.load(flags.start) if flags.start else None
     variants = flags.variants or [start.config.variant if start else 2]
     each = [settings | {"variant": variant} for variant in dict.fromkeys(variants)]
@@ -225,12 +235,12 @@ def apply_model(flags: argparse.Namespace) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     fixed = "pde", "variant", "train_functions", "condition_weight", "labelled"
     parser = da.make_parser("Train on your own data, or apply a saved model.", without=fixed)
-    parser.epilog = "Settings not given are the preset's for dr. See docs/usage.md for the layouts."
+    parser.epilog = "docs/usage.md gives the defaults, and the layouts of the files."
     parser.set_defaults(out=Path("runs/own-data"))
     add = parser.add_argument
     add("files", nargs="+", type=Path, metavar="FILE", help=".npz, .mat, or a folder of CSV tables")
     add("--variant", dest="variants", nargs="+", type=int, default=None, help="any of 1 to 5")
-    add("--sensor-cycles", type=int, default=None, help="for a token encoding of its own")
+    add("--sensor-cycles", type=int, default=None, help="the tokens' fastest wave; 0: the points'")
     add("--test", type=Path, default=None, help="a file of held-out functions")
     add("--holdout", type=float, default=0.2, help="the share held out otherwise (default: 0.2)")
     add("--layout", default=None, help="which reading to take, where a file has several")

@@ -74,6 +74,23 @@ def test_units_do_not_matter_and_a_saved_model_predicts_the_same(tmp_path, capsy
     assert all(cause in line for cause, line in zip(causes, lines, strict=True))
 
 
+def test_the_defaults_suit_a_history_and_flags_bring_back_the_released_ones(tmp_path):
+    def trained(name, *flags):
+        command = [str(tmp_path / "data.npz"), "--steps", "1", "--out", str(tmp_path / name)]
+        assert own_data.main([*command, "--variant", "1", *flags]) == 0
+        model = da.load(tmp_path / name / "seed0.npz")
+        return model.config.placement, model.config.heads, model.problem.token_encoding
+
+    a, x, u = two_channels()
+    np.savez(tmp_path / "data.npz", inputs=np.tile(a, (1, 20, 1)), points=x, values=u)
+    assert trained("new") == ("both", 4, [["waves", 8]])
+    released = trained("old", "--placement", "after", "--heads", "2", "--sensor-cycles", "0")
+    assert released == ("after", 2, [["waves", 3], ["waves", 3]])
+    assert trained("further", "--start", str(tmp_path / "old/seed0.npz")) == released
+    tokens, query = own_data.encodings(da.configure(), da.unit_grid(24, 24), 2, None)
+    assert tokens == query
+
+
 def test_the_split_holds_out_whole_functions():
     functions = own_data.Functions(*two_channels())
     first, second = own_data.split(functions, 0.25)
