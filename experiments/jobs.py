@@ -133,6 +133,9 @@ def run_all(jobs: Iterable[Job], path: Path, total: int | None = None) -> list[s
         origin = {"commit": commit(), "machine": machine()}
         try:
             record = name | origin | work()  # a reused run keeps its own origin
+        except subprocess.TimeoutExpired:
+            print("the time is up; the same command resumes from the last checkpoint")
+            break
         except (ValueError, FloatingPointError) as error:
             print(f"FAILED: {error}")
             failed.append(label)

@@ -1,6 +1,7 @@
 """The paper's study: 30 cells and a depth sweep, each through the main file's command line.
 
 python experiments/study.py --seeds 0 1 2     train what is unfinished
+python experiments/study.py --minutes 60      the same, but stop in time: for a rented GPU
 python experiments/study.py --list            print those commands, to run them elsewhere
 python experiments/study.py --times           time each cell briefly, on an idle machine
 python experiments/study.py --controls        three experiments that the paper lacks
@@ -12,6 +13,7 @@ import json
 import shlex
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from functools import cache, partial
@@ -31,13 +33,16 @@ import deeponet_attention as da
 
 MAIN = HERE.parent / "deeponet_attention.py"
 SHARED = "preset", "optimizer", "steps"  # flags that go to every cell
+# These give the paper's main ratio with both losses, then try the cell most likely to stall.
+TELLING = [("dr", loss, v, 1) for loss in ("data", "physics") for v in (1, 2)]
+TELLING += [("poisson", "physics", 2, 1)]
 
 
 def cells(flags: argparse.Namespace) -> list[Record]:
-    """The chosen cells, the quick data loss first."""
+    """The chosen cells, the most telling first, then those of the quick data loss."""
     every = [(pde, loss, v, 1) for pde, loss in PAIRS for v in da.VARIANTS]
     every += [("dr", loss, 2, depth) for loss in ("data", "physics") for depth in DEPTHS[1:]]
-    every.sort(key=lambda values: values[1])
+    every.sort(key=lambda values: (values not in TELLING, values[1]))
     wanted = set(product(flags.pde, flags.loss, flags.variant, flags.depth))
     shared = {k: v for k in SHARED if (v := getattr(flags, k)) is not None}
     names = "pde", "loss", "variant", "depth"
@@ -55,13 +60,14 @@ def command(settings: Record, seed: int, out: Path) -> list[str]:
     return [str(script), *(word for k, v in pairs.items() for word in (f"--{k}", str(v)))]
 
 
-def train(settings: Record, seed: int, out: Path) -> Record:
+def train(settings: Record, seed: int, out: Path, deadline: float | None) -> Record:
     """The main file resumes an unfinished run, and reuses a finished one."""
     place = folder(out, settings, seed)
     place.parent.mkdir(parents=True, exist_ok=True)
     with place.with_suffix(".log").open("ab") as log:
         arguments = [sys.executable, *command(settings, seed, out)]
-        if status := subprocess.run(arguments, stdout=log, stderr=log).returncode:
+        left = None if deadline is None else deadline - time.monotonic()
+        if status := subprocess.run(arguments, stdout=log, stderr=log, timeout=left).returncode:
             raise ValueError(f"exit status {status}; see {log.name}")
     runs = json.loads((place / "result.json").read_bytes())["runs"]
     return scores(next(run for run in runs if run["seed"] == seed))
@@ -144,9 +150,10 @@ def plan(flags: argparse.Namespace) -> Iterator[Job]:
             same = twin(name, read(flags.results))
             yield name, same.copy if same else partial(train_control, name, place)
     else:
+        deadline = None if flags.minutes is None else time.monotonic() + 60 * flags.minutes
         for seed, settings in product(flags.seeds, cells(flags)):
             name = dict(part="cells", settings=settings, seed=seed)
-            yield name, partial(train, settings, seed, flags.out)
+            yield name, partial(train, settings, seed, flags.out, deadline)
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -156,6 +163,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     modes, add = parser.add_mutually_exclusive_group(), parser.add_argument
     for mode in "list", "times", "controls", "report":
         modes.add_argument(f"--{mode}", action="store_true")
+    modes.add_argument("--minutes", type=float, help="stop training after this long")
     filters: Record = dict(pde=da.BENCHMARKS, variant=da.VARIANTS, depth=DEPTHS)
     for name, values in (filters | {"loss": ("data", "physics")}).items():
         every = list(values)
@@ -178,6 +186,8 @@ def main(argv: list[str] | None = None) -> int:
     def work() -> list[str]:
         if not cells(flags):
             raise ValueError("no cell fits: depths above 1 belong to --pde dr --variant 2")
+        if flags.minutes is not None and not 0 < flags.minutes <= 10**6:
+            raise ValueError(f"--minutes must be above 0 and at most 10^6, not {flags.minutes}")
         if flags.report:
             report.write_study(find(read(flags.results), preset=flags.preset), flags.docs)
             return []

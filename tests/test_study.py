@@ -5,6 +5,7 @@ import json
 import shlex
 from dataclasses import asdict
 
+import jax
 import jobs
 import numpy as np
 import pytest
@@ -40,6 +41,24 @@ def test_it_survives_a_failed_run_and_skips_a_finished_one(tmp_path, capsys):
     assert record["config"] == result["config"] and record["error_mean"] == result["error_mean"]
     assert study.main([*command, "0"]) == 0 and "already finished" in capsys.readouterr().out
     assert read(tmp_path / "study.json") == [record]
+
+
+def test_the_most_telling_cells_come_first():
+    first = [(c["pde"], c["loss"], c["variant"]) for c in study.cells(study.parse([]))[:5]]
+    assert first[:2] == [("dr", "data", 1), ("dr", "data", 2)]
+    assert first[2:] == [("dr", "physics", 1), ("dr", "physics", 2), ("poisson", "physics", 2)]
+
+
+def test_it_stops_when_the_time_is_up_and_goes_on_later(tmp_path, capsys):
+    command = [*ONE_CELL, "--steps", "2", "--optimizer", "adam", "--out", str(tmp_path)]
+    assert study.main([*command, "--seeds", "0", "1", "--minutes", "0.001"]) == 0
+    printed = capsys.readouterr().out
+    assert "time is up" in printed and "seed=1" not in printed
+    assert read(tmp_path / "study.json") == []
+    assert study.main([*command, "--minutes", "60"]) == 0
+    (record,) = read(tmp_path / "study.json")
+    assert record["device"] == jax.devices()[0].device_kind
+    assert study.main([*command, "--minutes", "nan"]) == 2
 
 
 def test_a_problem_and_loss_are_timed_together_and_each_cell_gets_its_own(tmp_path, monkeypatch):
