@@ -1,11 +1,11 @@
 """Accuracy, time and memory of the cpu preset, and of DeepXDE beside it.
 
-    python experiments/benchmark.py presets long departures times steps scaling
+    python experiments/benchmark.py presets long departures labels times steps scaling
     python experiments/benchmark.py search peer --peer-python PATH
     python experiments/benchmark.py report
 
 Each measurement runs in a new process, whose peak resident size is its memory. Results go into
-benchmark.json as they arrive, and those already there are skipped. Except for the first three
+benchmark.json as they arrive, and those already there are skipped. Except for the first four
 parts, leave the machine idle.
 """
 
@@ -29,7 +29,7 @@ from verdicts import PAIRS
 import deeponet_attention as da
 
 Measurement = tuple[str, Record]  # a function of measure.py, or "deepxde"; and its arguments
-UNTIMED = "presets", "long", "departures"  # only errors are reported: they may share the machine
+UNTIMED = "presets", "long", "departures", "labels"  # these may share the machine
 PARTS = *UNTIMED, "times", "steps", "scaling", "search", "peer", "report"
 PUBLISHED_RATES = {"relu": 1e-3, "tanh": 5e-4}
 LONG: list[Record] = [
@@ -42,6 +42,10 @@ DEPARTURES: list[Record] = [
     dict(pde="dr", optimizer="adam"),
     dict(pde="burgers", loss="physics", steps=10_000, condition_weight=1, optimizer="muon"),
     dict(pde="burgers", loss="physics", steps=10_000, optimizer="muon"),
+]
+LABELS: list[Record] = [  # 20 solutions beside the physics loss, and alone
+    dict(pde="burgers", loss="both", labelled=20),
+    dict(pde="burgers", loss="data", train_functions=20),
 ]
 
 
@@ -68,6 +72,8 @@ def plan(part: str, done: Callable[[], list[Record]]) -> Iterator[Measurement]:
         yield from (("resumable", settings) for settings in LONG)
     if part == "departures":
         yield from (("training", settings) for settings in DEPARTURES)
+    if part == "labels":
+        yield from (("resumable", settings | dict(seeds=3)) for settings in LABELS)
     if part == "search":  # DeepXDE's, on the validation functions
         for loss, activation in ("data", "relu"), ("physics", "tanh"), ("physics", "gelu"):
             tried = dict(loss=loss, activation=activation, seconds=45)

@@ -345,7 +345,7 @@ def benchmark_tables(records: list[Record]) -> dict[str, str]:
                 "Flags | Error",
                 map(flags_row, find(records, part=part)),
             )
-            for part in ("long", "departures")
+            for part in ("long", "departures", "labels")
         },
     }  # fmt: skip
 
