@@ -919,15 +919,15 @@ BUDGETS: dict[tuple, tuple] = {  # never by variant: the comparison is controlle
     ("paper", "poisson", "physics"): (4, 2, 32, 256, 100_000, 1e-3, 1.0),
 }  # fmt: skip
 # With its own optimiser, gauss-newton, the cpu preset has these in place of the values above.
-FINISH_COLUMNS = "layers heads max_cycles functions points steps finish_share"
-FINISH_COLUMNS += " finish_functions finish_points finish_rate finish_momentum damping"
+FINISH_COLUMNS = "layers heads max_cycles functions points steps condition_weight"
+FINISH_COLUMNS += " finish_share finish_functions finish_points finish_rate finish_momentum damping"
 FINISH_BUDGETS: dict[tuple, tuple] = {
-    ("cpu", "dr", "data"):         (4, 4, 2, 8, 32, 4400, 0.32, 32,  8, 0.15, 0.99, 2e-5),
-    ("cpu", "dr", "physics"):      (4, 2, 2, 8, 16, 4400, 0.25, 16, 12, 0.15, 0.99, 2e-5),
-    ("cpu", "burgers", "data"):    (4, 4, 1, 8, 32, 5200, 0.25, 32,  8, 0.15, 0.99, 2e-5),
-    ("cpu", "burgers", "physics"): (4, 4, 1, 8, 16, 5000, 0.4,  28,  8, 0.3,  0.97, 1e-4),
-    ("cpu", "poisson", "data"):    (3, 8, 1, 6, 12, 3400, 0.26, 16, 16, 0.15, 0.99, 2e-5),
-    ("cpu", "poisson", "physics"): (3, 4, 1, 4, 16, 4500, 0.2,  12, 16, 0.15, 0.99, 1e-3),
+    ("cpu", "dr", "data"):         (4, 4, 2, 8, 32, 4400,  1.0, 0.32, 32,  8, 0.15, 0.99, 2e-5),
+    ("cpu", "dr", "physics"):      (4, 2, 2, 8, 16, 4400,  1.0, 0.25, 16, 12, 0.15, 0.99, 2e-5),
+    ("cpu", "burgers", "data"):    (4, 4, 1, 8, 32, 5200,  1.0, 0.25, 32,  8, 0.15, 0.99, 2e-5),
+    ("cpu", "burgers", "physics"): (4, 4, 1, 8, 16, 5000, 10.0, 0.4,  28,  8, 0.3,  0.97, 1e-4),
+    ("cpu", "poisson", "data"):    (3, 8, 1, 6, 12, 3400,  1.0, 0.26, 16, 16, 0.15, 0.99, 2e-5),
+    ("cpu", "poisson", "physics"): (3, 4, 1, 4, 16, 3200,  4.0, 0.45, 16, 16, 0.3,  0.97, 2e-4),
 }  # fmt: skip
 LIMITS = dict(steps=10**7, width=4096, layers=64, depth=64, train_functions=10**5)
 MAX_NUMBERS = 2 * 10**9  # in the largest array of a step
