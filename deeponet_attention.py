@@ -1059,11 +1059,11 @@ def with_sensors(model: Model, sensors: Any) -> Model:
     # A softmax counts tokens, so it would give more weight wherever the new sensors stand closer
     # than the old. Find shares that make the two sets equally dense, once both are blurred.
     among, between = cdist(old, old), cdist(old, new)
-    blur = 2 * max(between.min(axis=0).max(), between.min(axis=1).max()) + 1e-6
+    blur = 3 * max(between.min(axis=0).max(), between.min(axis=1).max()) + 1e-6
     density = np.exp(-((among / blur) ** 2)).sum(axis=1)
     near = np.exp(-((between / blur) ** 2))
     shares = np.ones(len(new))
-    for _ in range(100):
+    for _ in range(np.clip(3 * 10**8 // near.size, 100, 3000)):  # the ends settle slowly
         shares *= (density / (near @ shares)) @ near / near.sum(axis=0)
     shares = (shares / shares.mean()).astype(np.float32)
     problem = replace(problem, sensors=sensors, trained_sensors=trained, shares=shares)

@@ -206,6 +206,14 @@ def test_tokens_take_readings_from_other_sensors(variant):
         da.predict(untrained(problem, variant=4), np.ones((1, 2)), x, sensors=[3, 4])
 
 
+def test_half_the_sensors_give_the_ends_their_old_weight():
+    old, new = da.unit_grid(100), da.unit_grid(50)
+    model = untrained(da.Problem(old, da.UNIT_SQUARE, WAVES, WAVES * 2), variant=2)
+    shares = da.with_sensors(model, new).problem.shares
+    at_the_end = np.mean(shares * np.exp(-20 * new[:, 0]))
+    assert at_the_end == pytest.approx(np.exp(-20 * old).mean(), rel=0.01)
+
+
 def test_a_model_trains_further_with_another_loss_and_keeps_its_scales(tmp_path):
     first, before = da.run(quick(steps=100), task=decay())
     task, path = decay(size=1.5), tmp_path / "further.npz"
