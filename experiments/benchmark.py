@@ -33,7 +33,7 @@ UNTIMED = "presets", "long", "departures", "labels"  # these may share the machi
 PARTS = *UNTIMED, "times", "steps", "scaling", "search", "peer", "report"
 PUBLISHED_RATES = {"relu": 1e-3, "tanh": 5e-4}
 LONG: list[Record] = [
-    dict(pde="dr", layers=5, max_cycles=3, steps=40_000, finish_share=0.9),
+    dict(pde="dr", layers=5, max_cycles=3, steps=60_000, finish_share=0.9),
     dict(pde="dr", layers=4, heads=4, functions=16, points=32, steps=410_000)
     | dict(learning_rate=0.0015, optimizer="muon"),
 ]
