@@ -862,17 +862,12 @@ def finishing_step(state: State, data: Data, key: Array, functions: int) -> Stat
 
 @jax.jit
 @jax.default_matmul_precision("highest")
-def train(state: State, data: Data, key: Array, stop: int) -> State:
-    """Take steps until `state.step` reaches `stop`: `descend`, then finish if the config asks."""
+def finish(state: State, data: Data, key: Array, stop: int) -> State:
+    """Take Gauss–Newton steps until `state.step` reaches `stop`."""
     config = state.model.config
-    if config.optimizer != "gauss-newton":
-        return descend(state, data, key, stop)
-
-    switch = descent_steps(config)
     moments, velocity, spare = state.optimizer
-    state = descend(state._replace(optimizer=moments), data, key, jnp.minimum(stop, switch))
-    spare = optax.tree.where(state.step <= switch, state.model, spare)  # Muon's last model
-    state = state._replace(optimizer=(state.optimizer, velocity, spare))
+    spare = optax.tree.where(state.step <= descent_steps(config), state.model, spare)  # Muon's last
+    state = state._replace(optimizer=(moments, velocity, spare))
 
     # The finish may blow up, or fit noise. So it never sees the last twentieth of the functions,
     # and unless it beats Muon's model on those, that model is the result.
@@ -892,10 +887,22 @@ def train(state: State, data: Data, key: Array, stop: int) -> State:
     return state._replace(model=model)
 
 
+def descend_and_finish(state: State, data: Data, key: Array, stop: int) -> State:
+    """Take steps until `state.step` reaches `stop`, each of the kind that the config asks for."""
+    config = state.model.config
+    if config.optimizer != "gauss-newton":
+        return descend(state, data, key, stop)
+    moments, velocity, spare = state.optimizer
+    switch = jnp.minimum(stop, descent_steps(config))
+    state = descend(state._replace(optimizer=moments), data, key, switch)
+    return finish(state._replace(optimizer=(state.optimizer, velocity, spare)), data, key, stop)
+
+
 # ==============================================================================================
 # The tutorial ends here. What follows runs it: presets, data, checkpoints and the command line.
 # ==============================================================================================
 
+train = jax.jit(descend_and_finish)  # as one program, which takes more memory to compile
 FORMAT = 2  # of checkpoints and of result.json. Format 1 has fewer settings and results.
 BENCHMARKS = {"dr": diffusion_reaction, "burgers": burgers, "poisson": poisson}
 DEFAULTS: dict[str, Any] = dict(pde="dr", variant=2, loss="data", depth=1, preset="cpu")
@@ -1092,7 +1099,7 @@ def _prepare(
 
     def on_device(scale: Scale, x: np.ndarray) -> Array:
         rows = map(scale.standardise, x)
-        return jnp.asarray(np.fromiter(rows, np.dtype((np.float32, x.shape[1:])), len(x)))
+        return jax.device_put(np.fromiter(rows, np.dtype((np.float32, x.shape[1:])), len(x)))
 
     problem, data, _ = task
     if start:
@@ -1516,13 +1523,13 @@ def _show_terms(state: State, data: Data, key: Array) -> None:
 def _train_aloud(
     state: State, data: Data, key: Array, record: dict[str, Any], path: Path | None, every: int
 ) -> State:
-    """`train` to the end, with progress lines and checkpoints. Its times go into `record`."""
+    """Train to the end, with progress lines and checkpoints. Its times go into `record`."""
     steps, switch = state.model.config.steps, descent_steps(state.model.config)
     clock = perf_counter()
-    compiled = train.lower(state, data, key, 0).compile()
+    jax.block_until_ready(descend_and_finish(state, data, key, 0))  # compiles, and takes no step
     pace = {False: 0.0, True: 0.0}  # seconds a step, by whether it is one of the finish
     if state.step < switch < steps - 3:  # a trial, so that the time left counts the dearer steps
-        trial = partial(compiled, state._replace(step=state.step * 0 + switch), data, key)
+        trial = partial(descend_and_finish, state._replace(step=state.step * 0 + switch), data, key)
         jax.block_until_ready(trial(switch + 1))
         pace[True] = timeit.timeit(lambda: jax.block_until_ready(trial(switch + 3)), number=1) / 3
     record["compile_seconds"] = perf_counter() - clock
@@ -1533,13 +1540,13 @@ def _train_aloud(
         step = min(step + 100, steps if finishing else switch, (step // every + 1) * every)
         step = step if start else 1  # the first step alone, to show each term before the work
         clock = perf_counter()
-        state = jax.block_until_ready(compiled(state, data, key, step))
+        state = jax.block_until_ready(descend_and_finish(state, data, key, step))
         seconds = perf_counter() - clock
         record["train_seconds"] += seconds
         pace[finishing] = seconds / (step - start)
         if step == 1 and state.model.config.loss != "data":
             _show_terms(state, data, key)
-        if not finishing:  # `train` guards the finish by itself
+        if not finishing:  # `finish` has a guard of its own
             _check_finite(state)
         if path and (step % every == 0 or step in (switch, steps)):
             _save(path, state, record)

@@ -31,16 +31,15 @@ class Trainer:
         init_key, self.key = jax.random.split(jax.random.key(0))
         model, self.data = module._prepare(config, task, init_key)
         self.state = module.init_state(model, self.data, self.key)
-        clock = time.perf_counter()
-        self.compiled = module.train.lower(self.state, self.data, self.key, 0).compile()
-        self.compile_seconds = time.perf_counter() - clock
+        self.train = da.descend_and_finish if module is da else module.train
+        self.compile_seconds = self.advance(0)
         switch = da.descent_steps(config) if module is da else config.steps
         self.phases = [range(a, b) for a, b in pairwise([0, switch, config.steps]) if a < b]
 
     def advance(self, stop: int) -> float:
         """Train up to this step, and return the seconds."""
         clock = time.perf_counter()
-        self.state = jax.block_until_ready(self.compiled(self.state, self.data, self.key, stop))
+        self.state = jax.block_until_ready(self.train(self.state, self.data, self.key, stop))
         return time.perf_counter() - clock
 
     def step_ms(self, phase: range, count: int) -> float:

@@ -70,7 +70,7 @@ def test_a_finished_folder_opens_whole_and_compiles_no_training(tmp_path, capsys
     for name in "seed0.npz", "result.json":
         shutil.copy(FORMAT_1 / name, tmp_path)
     saved = json.loads((tmp_path / "result.json").read_text())
-    monkeypatch.delattr(da, "train")
+    monkeypatch.delattr(da, "descend_and_finish")
     config = da.load(tmp_path / "seed0.npz").config
     result = da.run_seeds(config, out=tmp_path)  # the figure is missing, so it scores again
     assert "resuming from step 6 of 6" in capsys.readouterr().out
