@@ -359,6 +359,7 @@ class Config:  # A saved file that lacks a setting gets its default, so no defau
     damping: float = setting("gauss-newton: the damping, relative to the kernel", default=1e-5)
     labelled: int = setting("with --loss both: functions that have a solution", default=20)
     placement: str = setting("of the encoding, by the token FFN", "after", "both", default="after")
+    boundary: str = setting("poisson's: learned, or built in", "soft", "exact", default="soft")
 
 
 Field = Callable[[Array], Array]  # a function of one point, such as u: (d,) -> (c_u,)
@@ -601,6 +602,11 @@ def burgers(config: Config) -> Problem:
     )
 
 
+def zero_on_the_edge(output: Array, a: Array, point: Array) -> Array:
+    """A condition can also be built in: this factor is 0 on the edge, and 1 at the centre."""
+    return output * jnp.prod(4 * point * (1 - point))
+
+
 def poisson(config: Config) -> Problem:
     """0.01 (u_xx + u_yy) + f(x, y) = 0,  with u = 0 on the edge.  The input is f."""
 
@@ -624,6 +630,7 @@ def poisson(config: Config) -> Problem:
         query_encoding=tuned if config.encoding == "tuned" else query,
         residual=residual,
         conditions={"boundary": boundary},
+        constrain=zero_on_the_edge if config.boundary == "exact" else None,
         readout_norm=config.loss == "data",  # as in the paper
         unit_free=False,
     )
@@ -934,11 +941,11 @@ FINISH_BUDGETS: dict[tuple, tuple] = {
     ("cpu", "burgers", "data"):    (4, 4, 1, 8, 32, 5200,  1.0, 0.25, 32,  8, 0.15, 0.99, 2e-5),
     ("cpu", "burgers", "physics"): (4, 4, 1, 8, 16, 5000, 10.0, 0.4,  28,  8, 0.3,  0.97, 1e-4),
     ("cpu", "poisson", "data"):    (3, 8, 1, 6, 12, 3400,  1.0, 0.26, 16, 16, 0.15, 0.99, 2e-5),
-    ("cpu", "poisson", "physics"): (3, 4, 1, 4, 16, 3200,  4.0, 0.45, 16, 16, 0.3,  0.97, 2e-4),
+    ("cpu", "poisson", "physics"): (3, 4, 1, 4, 16, 3200,  1.0, 0.45, 16, 16, 0.3,  0.97, 2e-4),
 }  # fmt: skip
 LIMITS = dict(steps=10**7, width=4096, layers=64, depth=64, train_functions=10**5)
 MAX_NUMBERS = 2 * 10**9  # in the largest array of a step
-ARCHITECTURE = "variant depth width heads layers encoding max_cycles placement"
+ARCHITECTURE = "variant depth width heads layers encoding max_cycles placement boundary"
 
 
 def _flag(name: str) -> str:
@@ -967,12 +974,15 @@ def configure(**settings: Any) -> Config:
     preset = PRESETS[cell[0]] | dict(zip(BUDGET_COLUMNS.split(), BUDGETS[cell], strict=True))
     if (preset | given)["optimizer"] == "gauss-newton" and cell in FINISH_BUDGETS:
         preset |= dict(zip(FINISH_COLUMNS.split(), FINISH_BUDGETS[cell], strict=True))
+        preset["boundary"] = "exact" if cell[1:] == ("poisson", "physics") else "soft"
     preset["train_functions"] = 2000 if given["pde"] == "burgers" else 5000
     config = Config(**preset | given)
     if "heads" not in given and config.width % config.heads:
         config = replace(config, heads=math.gcd(config.width, config.heads))
     if config.finish_share > 1 or config.finish_momentum >= 1:
         raise ValueError("--finish-share must be at most 1, and --finish-momentum below 1")
+    if config.boundary == "exact" and config.pde != "poisson":
+        raise ValueError("--boundary exact is for --pde poisson only")
     if config.width % config.heads:
         raise ValueError(f"--heads {config.heads} must divide --width {config.width}")
     if config.depth > 1 and not VARIANTS[config.variant].cross_attention:
@@ -1191,6 +1201,7 @@ def _save(path: Path, state: State, record: dict[str, Any]) -> None:
         "config": asdict(model.config),
         "problem": _describe(model.problem),
         "constrained": model.problem.constrain is not None,
+        "zero_on_the_edge": model.problem.constrain is zero_on_the_edge,
         "scales": [model.a_scale, model.x_scale, model.u_scale],
         "units": model.units,
         "columns": model.problem.columns,
@@ -1250,10 +1261,11 @@ def load(path: str | Path, problem: Problem | None = None) -> Model:
     """The model in a checkpoint. A problem of your own brings back its residual and `constrain`."""
     meta, arrays = _read(Path(path))
     config, facts = meta["config"], meta["problem"]
-    if problem is None and meta["constrained"]:
+    constrain = zero_on_the_edge if meta.get("zero_on_the_edge") else None
+    if problem is None and meta["constrained"] and not constrain:
         raise ValueError(f"{path} was trained with `constrain`: use load(path, problem)")
     if problem is None:
-        problem = Problem(**facts, columns=meta.get("columns", {}))
+        problem = Problem(**facts, constrain=constrain, columns=meta.get("columns", {}))
         if config.pde in BENCHMARKS:
             problem = replace(problem, residual=BENCHMARKS[config.pde](config).residual)
     elif _describe(problem) != facts or (problem.constrain is not None) != meta["constrained"]:

@@ -689,6 +689,34 @@ def test_the_finish_gains_much_and_resumes_exactly_in_either_phase(tmp_path, mon
     assert [300, 300] in [list(line.get_xdata()) for axes in figure.axes for line in axes.lines]
 
 
+def test_an_exact_boundary_holds_after_loading_and_training_further(tmp_path):
+    cell = dict(pde="poisson", loss="physics")
+    assert da.configure(**cell).boundary == "exact"
+    assert da.configure(**cell, optimizer="muon").boundary == "soft"
+    assert da.configure(**cell, preset="paper").boundary == "soft"
+    with pytest.raises(ValueError, match="poisson only"):
+        da.configure(boundary="exact")
+    config = da.configure(**TINY | cell, variant=1, boundary="exact")
+    model, result = da.run(config, checkpoint=tmp_path / "exact.npz")
+    loaded = da.load(tmp_path / "exact.npz")
+    further, _ = da.run(replace(config, boundary="soft", loss="data"), start=loaded)
+    a, x, _ = result["example"]
+    edge = ((x == 0) | (x == 1)).any(axis=1)
+    assert np.allclose(da.predict(loaded, a, x), da.predict(model, a, x))
+    for u in (da.predict(each, a, x)[0] for each in (loaded, further)):
+        assert not u[edge].any() and u[~edge].all()
+
+
+def test_both_phases_as_one_program_end_on_the_same_model():
+    config = da.configure(**TINY | dict(variant=1, optimizer="gauss-newton", finish_share=0.5))
+    key = jax.random.key(0)
+    model, data = da._prepare(*da._adopt(config, waves_task()), key)
+    state = da.init_state(model, data, key)
+    whole, apart = (train(state, data, key, 5) for train in (da.train, da.descend_and_finish))
+    assert whole.step == apart.step == 5
+    assert distance(*(ravel_pytree(each.model)[0] for each in (whole, apart))) < 1e-3
+
+
 def test_a_finish_that_goes_astray_costs_nothing(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(da, "gauss_newton", lambda jacobian, r, guess, damping: guess + 1)
     before, after = errors_before_and_after_the_finish(waves_task(), tmp_path / "a.npz")

@@ -233,7 +233,7 @@ def apply_model(flags: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    fixed = "pde", "variant", "train_functions", "condition_weight", "labelled"
+    fixed = "pde", "variant", "train_functions", "condition_weight", "labelled", "boundary"
     parser = da.make_parser("Train on your own data, or apply a saved model.", without=fixed)
     parser.epilog = "docs/usage.md gives the defaults, and the layouts of the files."
     parser.set_defaults(out=Path("runs/own-data"))

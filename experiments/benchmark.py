@@ -43,6 +43,7 @@ DEPARTURES: list[Record] = [
     dict(pde="burgers", loss="physics", steps=10_000, condition_weight=1, optimizer="muon"),
     dict(pde="burgers", loss="physics", steps=10_000, optimizer="muon"),
 ]
+SOFT_BOUNDARY: Record = dict(pde="poisson", loss="physics", boundary="soft", condition_weight=4)
 LABELS: list[Record] = [  # 20 solutions beside the physics loss, and alone
     dict(pde="burgers", loss="both", labelled=20),
     dict(pde="burgers", loss="data", train_functions=20),
@@ -72,6 +73,7 @@ def plan(part: str, done: Callable[[], list[Record]]) -> Iterator[Measurement]:
         yield from (("resumable", settings) for settings in LONG)
     if part == "departures":
         yield from (("training", settings) for settings in DEPARTURES)
+        yield "resumable", SOFT_BOUNDARY | dict(seeds=3)
     if part == "labels":
         yield from (("resumable", settings | dict(seeds=3)) for settings in LABELS)
     if part == "search":  # DeepXDE's, on the validation functions
