@@ -132,11 +132,10 @@ def beside_release(**settings: Any) -> dict[str, Any]:
 def attention_forms(**settings: Any) -> dict[str, Any]:
     """A step with the plain softmax, beside one with the rearranged form that the model uses."""
     config = da.configure(**settings, optimizer="muon")
-    task = on_noise(da.BENCHMARKS[config.pde](config))
-    fast = Trainer(config, task)
-    jax.clear_caches()
+    fast = Trainer(config, on_noise(da.BENCHMARKS[config.pde](config)))
     da.one_head_fast = lambda q, k, v, shares=1.0: da.one_head(q, k, v)
-    ms = step_times([Trainer(config, task), fast])
+    plain = Trainer(config, on_noise(da.BENCHMARKS[config.pde](config)))  # new, so compiled anew
+    ms = step_times([plain, fast])
     return {"ratio": float(np.median(ms[:, 0] / ms[:, 1]))}
 
 
