@@ -239,6 +239,8 @@ def costs(r: Record) -> list[str]:
 
 
 def flags(settings: Record) -> str:
+    if "seeds" in settings:  # a record counts them, but the flag lists them
+        settings = settings | {"seeds": " ".join(map(str, range(settings["seeds"])))}
     return "`" + " ".join(f"--{k.replace('_', '-')} {v}" for k, v in settings.items()) + "`"
 
 

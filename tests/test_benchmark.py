@@ -104,3 +104,7 @@ def test_the_recorded_runs_have_todays_settings():
     for run in runs:
         settings = {k: v for k, v in run["settings"].items() if k != "seeds"}
         assert run["config"] == asdict(da.configure(**settings))
+
+
+def test_a_table_lists_the_seeds_as_the_command_line_does():
+    assert report.flags(dict(max_cycles=2, seeds=3)) == "`--max-cycles 2 --seeds 0 1 2`"
