@@ -941,7 +941,7 @@ FINISH_BUDGETS: dict[tuple, tuple] = {
     ("cpu", "burgers", "data"):    (4, 4, 1, 8, 32, 5200,  1.0, 0.25, 32,  8, 0.15, 0.99, 2e-5),
     ("cpu", "burgers", "physics"): (4, 4, 1, 8, 16, 5000, 10.0, 0.4,  28,  8, 0.3,  0.97, 1e-4),
     ("cpu", "poisson", "data"):    (3, 8, 1, 6, 12, 3400,  1.0, 0.26, 16, 16, 0.15, 0.99, 2e-5),
-    ("cpu", "poisson", "physics"): (3, 4, 1, 4, 16, 3200,  1.0, 0.45, 16, 16, 0.3,  0.97, 2e-4),
+    ("cpu", "poisson", "physics"): (3, 4, 1, 4, 16, 5200,  1.0, 0.28, 16, 16, 0.3,  0.97, 2e-4),
 }  # fmt: skip
 LIMITS = dict(steps=10**7, width=4096, layers=64, depth=64, train_functions=10**5)
 MAX_NUMBERS = 2 * 10**9  # in the largest array of a step

@@ -44,6 +44,7 @@ DEPARTURES: list[Record] = [
     dict(pde="burgers", loss="physics", steps=10_000, optimizer="muon"),
 ]
 SOFT_BOUNDARY: Record = dict(pde="poisson", loss="physics", boundary="soft", condition_weight=4)
+SOFT_BOUNDARY |= dict(steps=3200, finish_share=0.45)
 LABELS: list[Record] = [  # 20 solutions beside the physics loss, and alone
     dict(pde="burgers", loss="both", labelled=20),
     dict(pde="burgers", loss="data", train_functions=20),
