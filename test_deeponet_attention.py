@@ -626,7 +626,7 @@ def test_a_few_large_and_nearly_equal_rows_do_not_break_the_factorisation():
     jacobian = rng().normal(size=(512, 600)).astype(np.float32)
     jacobian[:4] = 1e3 * jacobian[0] * np.array([[1], [1.1], [1.3], [1.7]])
     r = jacobian @ np.ones(600, np.float32)
-    phi = jax.jit(da.gauss_newton)(jacobian, r, np.zeros(600, np.float32), 1e-6)
+    phi = jax.jit(da.gauss_newton)(jacobian, r, np.zeros(600, np.float32), da.Config.damping)
     assert np.linalg.norm(jacobian @ phi - r) < 0.01 * np.linalg.norm(r)
 
 
