@@ -935,13 +935,14 @@ BUDGETS: dict[tuple, tuple] = {  # never by variant: the comparison is controlle
 # With its own optimiser, gauss-newton, the cpu preset has these in place of the values above.
 FINISH_COLUMNS = "layers heads max_cycles functions points steps condition_weight"
 FINISH_COLUMNS += " finish_share finish_functions finish_points finish_rate finish_momentum damping"
+FINISH_COLUMNS += " boundary"
 FINISH_BUDGETS: dict[tuple, tuple] = {
-    ("cpu", "dr", "data"):         (4, 4, 2, 8, 32, 4400,  1.0, 0.32, 32,  8, 0.15, 0.99, 2e-5),
-    ("cpu", "dr", "physics"):      (4, 2, 2, 8, 16, 4400,  1.0, 0.25, 16, 12, 0.15, 0.99, 2e-5),
-    ("cpu", "burgers", "data"):    (4, 4, 1, 8, 32, 5200,  1.0, 0.25, 32,  8, 0.15, 0.99, 2e-5),
-    ("cpu", "burgers", "physics"): (4, 4, 1, 8, 16, 5000, 10.0, 0.4,  28,  8, 0.3,  0.97, 1e-4),
-    ("cpu", "poisson", "data"):    (3, 8, 1, 6, 12, 3400,  1.0, 0.26, 16, 16, 0.15, 0.99, 2e-5),
-    ("cpu", "poisson", "physics"): (3, 4, 1, 4, 16, 5200,  1.0, 0.28, 16, 16, 0.3,  0.97, 2e-4),
+    ("dr", "data"):         (4, 4, 2, 8, 32, 4400,  1.0, 0.32, 32,  8, 0.15, 0.99, 2e-5, "soft"),
+    ("dr", "physics"):      (4, 2, 2, 8, 16, 4400,  1.0, 0.25, 16, 12, 0.15, 0.99, 2e-5, "soft"),
+    ("burgers", "data"):    (4, 4, 1, 8, 32, 5200,  1.0, 0.25, 32,  8, 0.15, 0.99, 2e-5, "soft"),
+    ("burgers", "physics"): (4, 4, 1, 8, 16, 5000, 10.0, 0.4,  28,  8, 0.3,  0.97, 1e-4, "soft"),
+    ("poisson", "data"):    (3, 8, 1, 6, 12, 3400,  1.0, 0.26, 16, 16, 0.15, 0.99, 2e-5, "soft"),
+    ("poisson", "physics"): (3, 4, 1, 4, 16, 5200,  1.0, 0.28, 16, 16, 0.3,  0.97, 2e-4, "exact"),
 }  # fmt: skip
 LIMITS = dict(steps=10**7, width=4096, layers=64, depth=64, train_functions=10**5)
 MAX_NUMBERS = 2 * 10**9  # in the largest array of a step
@@ -972,9 +973,8 @@ def configure(**settings: Any) -> Config:
     given = DEFAULTS | {name: _checked_setting(name, value) for name, value in settings.items()}
     cell = given["preset"], given["pde"], "data" if given["loss"] == "data" else "physics"
     preset = PRESETS[cell[0]] | dict(zip(BUDGET_COLUMNS.split(), BUDGETS[cell], strict=True))
-    if (preset | given)["optimizer"] == "gauss-newton" and cell in FINISH_BUDGETS:
-        preset |= dict(zip(FINISH_COLUMNS.split(), FINISH_BUDGETS[cell], strict=True))
-        preset["boundary"] = "exact" if cell[1:] == ("poisson", "physics") else "soft"
+    if (preset | given)["optimizer"] == "gauss-newton" and given["preset"] == "cpu":
+        preset |= dict(zip(FINISH_COLUMNS.split(), FINISH_BUDGETS[cell[1:]], strict=True))
     preset["train_functions"] = 2000 if given["pde"] == "burgers" else 5000
     config = Config(**preset | given)
     if "heads" not in given and config.width % config.heads:
