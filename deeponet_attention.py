@@ -182,9 +182,11 @@ def frequencies(kind: str, number: float, count: int) -> Array:  # (count,)
         return 2 * jnp.pi * (i % number + 1)
     if kind == "cycles":  # from 1 to `number` cycles over the domain
         return 2 * jnp.pi * jnp.linspace(1, number, count)
+    if kind == "octaves":  # 1, 2, 4, ..., `number` cycles: few waves, so few of them are fast
+        return 2 * jnp.pi * jnp.geomspace(1, number, min(count, math.ceil(math.log2(number)) + 1))
     if kind == "waves":  # from a quarter cycle, so that x = 0 and 1 differ, to `number` cycles
         return 2 * jnp.pi * jnp.linspace(0.25, number, count)
-    raise ValueError(f"no encoding is called {kind!r}: use vaswani, harmonics, cycles or waves")
+    raise ValueError(f"no encoding is called {kind!r}: use vaswani, harmonics, octaves or waves")
 
 
 def positional_encoding(x: Array, width: int, encoding: Encoding) -> Array:
@@ -342,7 +344,9 @@ class Config:  # A saved file that lacks a setting gets its default, so no defau
     width: int = setting("the latent width p", default=32)
     heads: int = setting("attention heads h; must divide the width", default=2)
     layers: int = setting("layers in the trunk, and in the branch", default=3)
-    encoding: str = setting("the positional encodings", "paper", "tuned", default="tuned")
+    encoding: str = setting(
+        "the positional encodings", "paper", "aligned", "tuned", default="tuned"
+    )
     max_cycles: int = setting("cycles over the domain of an encoding's fastest wave", default=3)
     train_functions: int = setting("input functions in the training set", default=5000)
     functions: int = setting("functions drawn at each step", default=8)
@@ -360,6 +364,7 @@ class Config:  # A saved file that lacks a setting gets its default, so no defau
     labelled: int = setting("with --loss both: functions that have a solution", default=20)
     placement: str = setting("of the encoding, by the token FFN", "after", "both", default="after")
     boundary: str = setting("poisson's: learned, or built in", "soft", "exact", default="soft")
+    init: str = setting("the initial values", "plain", "balanced", default="plain")
 
 
 Field = Callable[[Array], Array]  # a function of one point, such as u: (d,) -> (c_u,)
@@ -557,12 +562,12 @@ def diffusion_reaction(config: Config) -> Problem:
         return u(point.at[0].set(jnp.round(point[0])))  # the nearer end
 
     tuned = (("waves", config.max_cycles), ("waves", 1))
-    vaswani = (("vaswani", 1),)
+    query = tuned if config.encoding == "tuned" else (("vaswani", 1),) * 2
     return Problem(
         sensors=unit_grid(100),
         box=UNIT_SQUARE,
-        token_encoding=tuned if config.encoding == "tuned" else vaswani,
-        query_encoding=tuned if config.encoding == "tuned" else vaswani * 2,
+        token_encoding=query[:1] if config.encoding == "paper" else query,  # t's channels stay 0
+        query_encoding=query,
         residual=residual,
         conditions={"initial": initial, "boundary": boundary},
         output_scale=0.5,  # u is about t · f, and f has variance 1
@@ -622,7 +627,8 @@ def poisson(config: Config) -> Problem:
     tuned = (("waves", config.max_cycles),) * 2
     index = (("index", 32),)
     # A node's number has no derivative, so the paper's physics models encode x and y instead.
-    query = index if config.loss == "data" else (("cycles", config.max_cycles),) * 2
+    smooth = "octaves" if config.encoding == "aligned" else "cycles"
+    query = index if config.loss == "data" else ((smooth, config.max_cycles),) * 2
     return Problem(
         sensors=unit_grid(32, 32),
         box=UNIT_SQUARE,
@@ -915,7 +921,9 @@ BENCHMARKS = {"dr": diffusion_reaction, "burgers": burgers, "poisson": poisson}
 DEFAULTS: dict[str, Any] = dict(pde="dr", variant=2, loss="data", depth=1, preset="cpu")
 PRESETS: dict[str, dict[str, Any]] = {
     "cpu": dict(width=32, layers=3, encoding="tuned", optimizer="gauss-newton"),
-    "paper": dict(width=128, layers=4, encoding="paper", optimizer="adam"),
+    "paper": dict(
+        width=128, layers=6, encoding="aligned", optimizer="adam", placement="both", init="balanced"
+    ),
 }
 BUDGET_COLUMNS = "heads max_cycles functions points steps learning_rate condition_weight"
 BUDGETS: dict[tuple, tuple] = {  # never by variant: the comparison is controlled
@@ -930,7 +938,7 @@ BUDGETS: dict[tuple, tuple] = {  # never by variant: the comparison is controlle
     ("paper", "burgers", "data"):    (4, 2, 64, 128, 100_000, 1e-3, 1.0),
     ("paper", "burgers", "physics"): (4, 2, 64, 128, 100_000, 1e-3, 1.0),
     ("paper", "poisson", "data"):    (4, 2, 32, 256, 100_000, 1e-3, 1.0),
-    ("paper", "poisson", "physics"): (4, 2, 32, 256, 100_000, 1e-3, 1.0),
+    ("paper", "poisson", "physics"): (4, 16, 32, 256, 100_000, 1e-3, 1.0),
 }  # fmt: skip
 # With its own optimiser, gauss-newton, the cpu preset has these in place of the values above.
 FINISH_COLUMNS = "layers heads max_cycles functions points steps condition_weight"
@@ -1102,6 +1110,41 @@ def _fit_scale(x: np.ndarray) -> Scale:
     return Scale(tuple(mean), tuple(np.where(varies, std, 1)))
 
 
+def _balanced(params: Params, config: Config, problem: Problem) -> Params:
+    """Initial values, rescaled for deep MLPs and for the paper's encodings (docs/method.md)."""
+    for layer in params["trunk"][1:-1] + params.get("branch", [])[1:-1]:
+        layer["w"] *= 1.5  # makes up for what each GELU takes
+    params["trunk"][-1]["w"] *= 0.3  # so that γ, which the keys share, leads the query
+    if "embed" not in params:
+        return params
+
+    # Over [0, 1], the Transformer's γ is a large constant and a faint slope. Let the biases cancel
+    # the constant, make the readings fainter still, and have the token network amplify both.
+    at_sensor = partial(positional_encoding, width=config.width, encoding=problem.token_encoding)
+    gamma = jax.vmap(at_sensor)(jnp.array(unit_box(problem.sensors).standardise(problem.sensors)))
+    spread = float(gamma.var(axis=0).mean()) ** 0.5 or 1.0
+    (embed,), (first, last) = params["embed"], params["token_ffn"]
+    embed["w"] *= 0.3 * spread
+    embed["b"] = 0.3 * spread * embed["b"] - (config.placement == "both") * gamma.mean(axis=0)
+    first["w"] /= spread
+    last["b"] -= gamma.mean(axis=0)
+    if "branch" in params:
+        params["branch"][-1]["w"] *= spread
+    if "cross" not in params:
+        return params
+
+    at_point = partial(positional_encoding, width=config.width, encoding=problem.query_encoding)
+    points = jnp.array(np.random.default_rng(0).random((1024, problem.box.shape[1])))
+    params["trunk"][-1]["b"] -= jax.vmap(at_point)(points).mean(axis=0)
+    params["cross"][0]["v"] *= 3  # since the readings are faint
+    if config.loss != "data":
+        # A wave's second derivative grows as ω². Unless the fast ones start faint, they swamp
+        # the residual, and the quickest way down is to u = 0.
+        curvature = jnp.abs(jax.vmap(jax.hessian(at_point))(points)).max(axis=(0, 2, 3))
+        params["cross"][0]["q"] *= jnp.minimum(1, 20 / curvature)[:, None]
+    return params
+
+
 def _prepare(
     config: Config, task: Task, key: Array, start: Model | None = None
 ) -> tuple[Model, Data]:
@@ -1121,7 +1164,9 @@ def _prepare(
             ones = np.ones(problem.output_channels)
             u_scale = Scale(tuple(ones * problem.output_offset), tuple(ones * problem.output_scale))
         scales = _fit_scale(data.inputs), unit_box(problem.box), u_scale
-        model = Model(init_params(key, config, problem), config, problem, *scales)
+        params = init_params(key, config, problem)
+        params = _balanced(params, config, problem) if config.init == "balanced" else params
+        model = Model(params, config, problem, *scales)
     arrays = data[:1] if config.loss == "physics" else data
     return model, Data(*map(on_device, (model.a_scale, model.x_scale, model.u_scale), arrays))
 

@@ -579,7 +579,7 @@ def test_presets_are_shared_by_the_variants_and_paper_keeps_the_protocol():
         assert len({replace(config, variant=1) for config in configs}) == 1
         if preset == "paper":
             c = configs[0]
-            assert (c.encoding, c.optimizer, c.condition_weight) == ("paper", "adam", 1)
+            assert (c.encoding, c.optimizer, c.condition_weight) == ("aligned", "adam", 1)
 
 
 def same_parameters(one, other):

@@ -2,6 +2,7 @@
 
 python experiments/study.py --seeds 0 1 2     train what is unfinished
 python experiments/study.py --minutes 60      the same, but stop in time: for a rented GPU
+python experiments/study.py --preset paper --rehearse     cut batches and steps, for a CPU
 python experiments/study.py --list            print those commands, to run them elsewhere
 python experiments/study.py --times           time each cell briefly, on an idle machine
 python experiments/study.py --controls        three experiments that the paper lacks
@@ -25,6 +26,7 @@ sys.path.insert(0, str(HERE.parent))  # to run in a clone, uninstalled
 
 import jax
 import jobs
+import numpy as np
 import report
 from jobs import Job, Record, find, read, scores
 from verdicts import DEPTHS, ENCODINGS, PAIRS, RATES, SIDES, cell, seconds, shared_errors
@@ -36,6 +38,14 @@ SHARED = "preset", "optimizer", "steps"  # flags that go to every cell
 # These give the paper's main ratio with both losses, then try the cell most likely to stall.
 TELLING = [("dr", loss, v, 1) for loss in ("data", "physics") for v in (1, 2)]
 TELLING += [("poisson", "physics", 2, 1)]
+REHEARSAL = {  # all that a rehearsal changes
+    ("dr", "data"): dict(functions=8, points=32, steps=5000),
+    ("dr", "physics"): dict(functions=8, points=16, steps=5000),
+    ("burgers", "data"): dict(functions=16, points=32, steps=5000),
+    ("burgers", "physics"): dict(functions=16, points=16, steps=5000),
+    ("poisson", "data"): dict(functions=2, points=128, steps=5000),
+    ("poisson", "physics"): dict(functions=2, points=32, steps=5000),
+}
 
 
 def cells(flags: argparse.Namespace) -> list[Record]:
@@ -46,7 +56,9 @@ def cells(flags: argparse.Namespace) -> list[Record]:
     wanted = set(product(flags.pde, flags.loss, flags.variant, flags.depth))
     shared = {k: v for k in SHARED if (v := getattr(flags, k)) is not None}
     names = "pde", "loss", "variant", "depth"
-    return [dict(zip(names, values, strict=True)) | shared for values in every if values in wanted]
+    cuts = REHEARSAL if flags.rehearse else {}
+    chosen = [values for values in every if values in wanted]
+    return [dict(zip(names, v, strict=True)) | cuts.get(v[:2], {}) | shared for v in chosen]
 
 
 def folder(out: Path, settings: Record, seed: int) -> Path:
@@ -70,7 +82,12 @@ def train(settings: Record, seed: int, out: Path, deadline: float | None) -> Rec
         if status := subprocess.run(arguments, stdout=log, stderr=log, timeout=left).returncode:
             raise ValueError(f"exit status {status}; see {log.name}")
     runs = json.loads((place / "result.json").read_bytes())["runs"]
-    return scores(next(run for run in runs if run["seed"] == seed))
+    run = next(run for run in runs if run["seed"] == seed)
+    with np.load(place / f"seed{seed}.npz") as saved:
+        history = sum(saved[name] for name in saved if name.startswith("state/history/"))
+    fifths = np.array_split(history, min(5, len(history)))
+    losses = [float(f"{part.mean():.3g}") for part in fifths]  # a stall or a blow-up shows here
+    return scores(run) | {"mean_solution_error": run["mean_solution_error"], "losses": losses}
 
 
 def controls(shared: Record, seeds: list[int], done: Callable[[], list]) -> Iterator[Record]:
@@ -152,7 +169,9 @@ def plan(flags: argparse.Namespace) -> Iterator[Job]:
     else:
         deadline = None if flags.minutes is None else time.monotonic() + 60 * flags.minutes
         for seed, settings in product(flags.seeds, cells(flags)):
-            name = dict(part="cells", settings=settings, seed=seed)
+            name = dict(
+                part="rehearsal" if flags.rehearse else "cells", settings=settings, seed=seed
+            )
             yield name, partial(train, settings, seed, flags.out, deadline)
 
 
@@ -169,6 +188,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         every = list(values)
         add(f"--{name}", nargs="+", type=type(every[0]), choices=every, default=every)
     add("--preset", choices=list(da.PRESETS), default="cpu")
+    add("--rehearse", action="store_true", help="with --preset paper: small batches, few steps")
     add("--optimizer", help="in place of the preset's")
     add("--seeds", nargs="+", type=int, default=[0])
     add("--steps", type=int, help="in place of the preset's, for a trial")
@@ -186,6 +206,8 @@ def main(argv: list[str] | None = None) -> int:
     def work() -> list[str]:
         if not cells(flags):
             raise ValueError("no cell fits: depths above 1 belong to --pde dr --variant 2")
+        if flags.rehearse and (flags.preset != "paper" or flags.times or flags.controls):
+            raise ValueError("--rehearse needs --preset paper, and neither --times nor --controls")
         if flags.minutes is not None and not 0 < flags.minutes <= 10**6:
             raise ValueError(f"--minutes must be above 0 and at most 10^6, not {flags.minutes}")
         if flags.report:
