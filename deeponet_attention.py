@@ -1455,6 +1455,10 @@ def _continued(problem: Problem, start: Model) -> Problem:
     moved = start.problem.trained_sensors is not None
     if len(sizes) > 1 or moved or not np.array_equal(start.problem.sensors, problem.sensors):
         raise ValueError("the model to start from has other sensors, channels or coordinates")
+    if (start.problem.constrain is None) != (problem.constrain is None):
+        raise ValueError(
+            "`constrain` must be in both the problem and the starting model, or neither"
+        )
     kept = "token_encoding", "query_encoding", "readout_norm"
     return replace(problem, **{name: getattr(start.problem, name) for name in kept})
 

@@ -229,6 +229,14 @@ def test_a_model_trains_further_with_another_loss_and_keeps_its_scales(tmp_path)
         da.run(replace(config, width=16), task=task, start=first)
 
 
+def test_training_further_neither_drops_nor_adds_a_constraint():
+    tasks = decay(), decay(constrain=lambda output, a, point: point * output)
+    for one, other in tasks, tasks[::-1]:
+        start = untrained(one.problem)
+        with pytest.raises(ValueError, match="`constrain` must be in both"):
+            da.run(start.config, task=other, start=start)
+
+
 def test_both_losses_take_labels_for_the_first_few_functions():
     task = decay()
     few = task._replace(train=task.train._replace(values=task.train.values[:3]))
