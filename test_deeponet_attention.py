@@ -214,6 +214,54 @@ def test_each_problem_has_the_papers_encodings():
         assert np.allclose(gamma(np.array([x, y]), 16, problem.query_encoding), query, atol=1e-5)
 
 
+def test_the_aligned_encodings_match_tokens_to_queries_and_resolve_the_grid():
+    def gamma(encoding, *point):
+        return np.array(da.positional_encoding(jnp.array(point), 128, encoding))
+
+    dr = problem_of("dr", preset="paper")
+    token, query = gamma(dr.token_encoding, 0.3), gamma(dr.query_encoding, 0.3, 0.9)
+    assert np.array_equal(token[:64], query[:64]) and not token[64:].any()
+    poisson = problem_of("poisson", loss="physics", preset="paper")
+    octaves = 2 * PI * np.array([1, 2, 4, 8, 16])  # the last turns by half a cycle between nodes
+    expected = np.r_[waves(octaves * 0.2, octaves * 0.7), [0] * 108]
+    assert np.allclose(gamma(poisson.query_encoding, 0.2, 0.7), expected, atol=1e-4)
+
+
+def paper_model(**settings):
+    config = da.configure(preset="paper", train_functions=8, **settings)
+    inputs = rng().normal(size=(8, len(da.BENCHMARKS[config.pde](config).sensors), 1))
+    task = da.Task(da.BENCHMARKS[config.pde](config), da.Data(inputs), None)
+    return da._prepare(config, task, jax.random.key(0))
+
+
+def test_balanced_tokens_start_by_telling_where_they_are_without_a_common_offset():
+    def position_and_offset(init):
+        model, _ = paper_model(loss="physics", init=init)
+        ((keys, _),) = da.encode(model.params, model.config, model.problem, jnp.zeros((100, 1)))
+        return keys.var(axis=0).mean(), (keys.mean(axis=0) ** 2).mean()
+
+    (faint, large), (clear, small) = map(position_and_offset, ("plain", "balanced"))
+    assert faint < 0.01 * large and clear > small
+
+
+def test_balanced_values_keep_fast_waves_from_swamping_the_residual():
+    def residual(init):  # u = 0 would give about 1
+        model, data = paper_model(pde="poisson", loss="physics", functions=1, points=32, init=init)
+        return loss(model, data, jax.random.key(0))[1]["residual"]
+
+    loss = jax.jit(da.batch_loss)
+    assert residual("balanced") < 3 and residual("plain") > 30
+
+
+def test_the_paper_presets_parameters_grow_with_depth_as_the_papers_do():
+    def count(depth):
+        config = da.configure(preset="paper", depth=depth)
+        init = partial(da.init_params, config=config, problem=problem_of("dr"))
+        return sum(x.size for x in jax.tree.leaves(jax.eval_shape(init, jax.random.key(0))))
+
+    assert round(count(8) / count(1), 1) == 2.9
+
+
 def test_an_untrained_query_scores_highest_the_token_that_resembles_it():
     block = da.init_block(jax.random.key(0), 8)
     scores = np.array(block["q"] @ block["k"].T)  # between the unit vectors
