@@ -1,11 +1,12 @@
 """The tables and figures of docs/results.md, made from the study's and the benchmark's records.
 
-Each table goes into the page between its marks, `<!-- name -->` and `<!-- end -->`.
+A table goes between its marks, `<!-- name -->` and `<!-- end -->`, there or in the README.
+Those that have no marks are printed.
 """
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from itertools import product
+from itertools import product, starmap
 from pathlib import Path
 from typing import Any
 
@@ -19,22 +20,39 @@ import deeponet_attention as da
 
 VARIANTS = " | ".join(f"Variant {v}" for v in da.VARIANTS)
 SETTINGS = "width", "layers", "train_functions", *da.BUDGET_COLUMNS.split()
+NOT_RUN = "Not yet run.\n"
 
 
-def short(x: float) -> str:
-    return f"{x:.2e}".replace("e-0", "e-")
+def short(x: float, digits: int = 2) -> str:
+    return f"{x:.{digits}e}".replace("e-0", "e-")
+
+
+def flags(settings: Record) -> str:
+    if "seeds" in settings:  # a record counts them, but the flag lists them
+        settings = settings | {"seeds": " ".join(map(str, range(settings["seeds"])))}
+    return "`" + " ".join(f"--{k.replace('_', '-')} {v}" for k, v in settings.items()) + "`"
 
 
 def table(head: str, rows: Iterable[Sequence[object]]) -> str:
     names, rows = head.split(" | "), list(rows)
     if not rows:
-        return "Not yet run.\n"
+        return NOT_RUN
     return "".join(f"| {' | '.join(map(str, r))} |\n" for r in [names, ["---"] * len(names), *rows])
 
 
 def fill(page: str, tables: dict[str, str]) -> str:
     marks = r"(<!-- (\w+) -->\n)(.*?)(<!-- end -->)"
     return re.sub(marks, lambda m: m[1] + tables.get(m[2], m[3]) + m[4], page, flags=re.DOTALL)
+
+
+def publish(tables: dict[str, str], docs: Path) -> None:
+    pages = [docs / "results.md", *docs.parent.glob("README.md")]
+    texts = [page.read_text("utf-8") for page in pages]
+    for page, text in zip(pages, texts, strict=True):
+        da.write_text(page, fill(text, tables))
+    for name, rows in tables.items():
+        if f"<!-- {name} -->" not in "".join(texts):
+            da.say(f"{name}:\n{rows}")
 
 
 # The study ------------------------------------------------------------------------------------
@@ -111,24 +129,26 @@ def paper_tables(records: list[Record]) -> dict[str, str]:
 
 
 def control_tables(records: list[Record]) -> dict[str, str]:
-    sides = []
+    def row(name: str, first: list[Record], second: list[Record]) -> list[str]:
+        return [name, error(first), error(second), interval(error_ratio(first, second))]
+
+    leads = []
     for optimizer, encoding in product(verdicts.SIDES, verdicts.SIDES.values()):
-        found = find(records, part="optimiser", optimizer=optimizer, encoding=encoding)
-        runs = {v: find(found, variant=v) for v in da.VARIANTS}
-        if found:
-            lead = interval(error_ratio(runs[1], runs[2]))
+        if found := find(records, part="optimiser", optimizer=optimizer, encoding=encoding):
             rate = found[0]["config"]["learning_rate"]
-            sides.append([optimizer, encoding, rate, *map(error, runs.values()), lead])
+            name = flags(dict(optimizer=optimizer, learning_rate=rate, encoding=encoding))
+            leads.append(row(name, find(found, variant=1), find(found, variant=2)))
+    if longer := find(records, part="equal time"):
+        name = f"Equal time: {longer[0]['config']['steps']:,} steps for variant 1"
+        leads.append(row(name, longer, cell(records, "dr", "data", 2)))
+
+    informed = find(records, part="integral")
+    rivals = [cell(records, "burgers", "data", v) for v in (2, 5)]
+    integral = [error(informed), *(interval(error_ratio(runs, informed)) for runs in rivals)]
     rates = [
         [optimizer, rate, short(e)]
         for optimizer in verdicts.SIDES
         for rate, e in verdicts.shared_errors(records, optimizer).items()
-    ]
-
-    longer, second = find(records, part="equal time"), cell(records, "dr", "data", 2)
-    equal = [
-        [f"{r['config']['steps']:,}", error(longer), interval(error_ratio(longer, second))]
-        for r in longer[:1]
     ]
     encodings = [
         ["none" if where == "none" else encoding, where, error(found)]
@@ -136,12 +156,27 @@ def control_tables(records: list[Record]) -> dict[str, str]:
         if (found := find(records, part="encoding", encoding=encoding, encoded=where))
     ]
     return {
-        "optimiser": table(f"Optimiser | Encoding | Rate | {VARIANTS} | Variant 1 ÷ 2", sides),
+        "controls": table("Control | Variant 1 | Variant 2 | Variant 1 ÷ 2", leads),
+        "integral": table(
+            "Variant 2 with Φ | Variant 2 ÷ that | Variant 5 ÷ that", [integral] if informed else []
+        ),
         "rates": table("Optimiser | Rate | Validation error", rates),
-        "adam": checks_table(verdicts.adam_checks(records)),
-        "equal_time": table("Variant 1's steps | Its error | ÷ variant 2's", equal),
         "encodings": table("Encoding | Added to | Error", encodings),
     }
+
+
+def headline(records: list[Record], benchmark: list[Record]) -> str:
+    """The README's table: the study's means, then the benchmark's for the default optimiser."""
+
+    def row(pde: str, loss: str) -> list[str]:
+        cells = [cell(records, pde, loss, v) for v in da.VARIANTS]
+        (default,) = cell(benchmark, pde, loss, 2, part="presets")
+        errors = [mean(runs) if runs else None for runs in cells]
+        errors += [default.get("least_squares_error"), np.mean(default["seed_errors"][:3])]
+        return [f"`{pde}`", loss, *(short(e, 1) if e else "–" for e in errors)]
+
+    head = "Problem | Loss | Variant 1 | 2 | 3 | 4 | 5 | Least squares | 2, with the finish"
+    return table(head, starmap(row, PAIRS))
 
 
 def study_tables(records: list[Record]) -> dict[str, str]:
@@ -149,83 +184,105 @@ def study_tables(records: list[Record]) -> dict[str, str]:
 
     def claim_row(number: int, text: str) -> list[object]:
         own = [check for check in checks if check.claim == number]
+        ratios = [check.estimate[0] for check in own if check.estimate]
+        measured = ", ".join(f"{ratio:.2f}" for ratio in ratios)
+        measured = f"{min(ratios):.2f} to {max(ratios):.2f}" if len(ratios) > 6 else measured
         counts = [sum(c.verdict == v for c in own) for v in (verdicts.HOLDS, verdicts.FAILS)]
-        missing = sum(check.estimate is None for check in own)
-        verdict = f"**{verdicts.verdict(own)}**"
-        return [number, text, verdict, *counts, len(own) - sum(counts) - missing, missing]
+        tally = "{} for, {} against, of {}".format(*counts, len(own))
+        tally = tally if own[0].tested else "on a CPU"
+        return [number, text, f"**{verdicts.verdict(own)}**", f"{measured or '–'} ({tally})"]
 
-    claims = table(
-        "Claim | The paper says | Verdict | Ratios for | Against | Unclear | Not run",
-        (claim_row(*claim) for claim in verdicts.CLAIMS.items()),
-    )
-    made = paper_tables(records) | control_tables(records)
-    return made | {"claims": claims, "checks": checks_table(checks)}
-
-
-def figure_names(records: list[Record]) -> list[str]:
-    """Those that have something to show."""
-    deep = any(r["config"]["depth"] > 1 for r in find(records, part="cells"))
-    shown = {"variant": True, "time": find(records, part="times"), "depth": deep}
-    return [name for name in shown if shown[name]]
+    rows = starmap(claim_row, verdicts.CLAIMS.items())
+    return {
+        **paper_tables(records),
+        **control_tables(records),
+        "claims": table("Claim | The paper says | Verdict | Our ratios", rows),
+        "checks": checks_table(checks),
+        "headline": headline(records, read(HERE / "benchmark.json")),
+    }
 
 
-def draw_study(records: list[Record], name: str) -> Any:
-    """The error by variant, time or depth. A dot is a seed."""
+def draw_study(records: list[Record]) -> Any:
+    """The error by training time. A dot is a seed."""
     from matplotlib.figure import Figure
 
-    def by_pair(xlabel: str, place: Callable[[str, str, int], float | None]) -> Any:
-        figure = Figure(figsize=(9, 5.2), layout="constrained")
-        for axes, (pde, loss) in zip(figure.subplots(2, 3).flat, PAIRS, strict=True):
-            axes.set(title=f"{pde}, {loss} loss", xlabel=xlabel, yscale="log")
-            for v in da.VARIANTS:
-                x = place(pde, loss, v)
-                errors = [r["error_mean"] for r in cell(records, pde, loss, v) if x is not None]
-                axes.plot([x] * len(errors), errors, "o", color=f"C{v - 1}", label=f"variant {v}")
-            if not axes.dataLim.y1 > 0:
-                axes.set_axis_off()
-                axes.text(0.5, 0.5, "not yet run", ha="center", transform=axes.transAxes)
-            if xlabel == "variant":
-                axes.set(xticks=list(da.VARIANTS), xlim=(0.5, 5.5))
-        figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=5)
-        figure.supylabel("mean relative L2 error", fontsize="medium")
-        return figure
-
-    def training_time(pde: str, loss: str, variant: int) -> float | None:
-        timed = cell(records, pde, loss, variant, part="times")
-        return seconds(timed[0]) if timed else None
-
-    if name == "variant":
-        return by_pair("variant", lambda pde, loss, variant: variant)
-    if name == "time":
-        return by_pair("training seconds", training_time)
-    figure = Figure(figsize=(5, 3.4), layout="constrained")
-    axes = figure.add_subplot(title="dr, variant 2", xscale="log", yscale="log")
-    for loss in "data", "physics":
-        runs = find(records, part="cells", pde="dr", loss=loss, variant=2)
-        depths, errors = [r["config"]["depth"] for r in runs], [r["error_mean"] for r in runs]
-        axes.plot(depths, errors, "o", label=f"{loss} loss")
-    axes.set(xlabel="depth", ylabel="mean relative L2 error", xticks=DEPTHS, xticklabels=DEPTHS)
-    axes.set_xticks([], minor=True)
-    axes.legend()
+    figure = Figure(figsize=(9, 5.2), layout="constrained")
+    for axes, (pde, loss) in zip(figure.subplots(2, 3).flat, PAIRS, strict=True):
+        axes.set(title=f"{pde}, {loss} loss", xlabel="training seconds", yscale="log")
+        for v in da.VARIANTS:
+            times = [seconds(timed) for timed in cell(records, pde, loss, v, part="times")]
+            errors = [r["error_mean"] for r in cell(records, pde, loss, v) if times]
+            axes.plot(times * len(errors), errors, "osD^v"[v - 1], label=f"variant {v}")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=5)
+    figure.supylabel("mean relative L2 error", fontsize="medium")
     return figure
 
 
-def filled(page: str, records: list[Record]) -> str:
-    links = (f"![Error by {name}](figures/study-{name}.png)\n" for name in figure_names(records))
-    return fill(page, study_tables(records) | {"figures": "".join(links)})
-
-
-def write_study(records: list[Record], docs: Path) -> None:
+def check_study(records: list[Record]) -> None:
     if not records:
         raise ValueError("the file has no results of this preset: check --results and --preset")
     if any("steps" in r["settings"] for r in find(records, part="cells")):
         raise ValueError("the file holds a trial made with --steps, which is not the study")
     if len({r["config"]["optimizer"] for r in find(records, part="cells")}) > 1:
         raise ValueError("the file holds cells of several optimisers: give each its own --results")
-    page = docs / "results.md"
-    da.write_text(page, filled(page.read_text("utf-8"), records))
-    for name in figure_names(records):
-        draw_study(records, name).savefig(docs / f"figures/study-{name}.png")
+
+
+def write_study(records: list[Record], docs: Path) -> None:
+    check_study(records)
+    publish(study_tables(records), docs)
+    if find(records, part="times") and find(records, part="cells"):
+        draw_study(records).savefig(docs / "figures/study-time.png")
+
+
+# The paper preset -----------------------------------------------------------------------------
+
+QUOTED = {  # of variant 2 on dr, by loss and depth; the paper's other errors are not known to us
+    ("data", 1): "3.4e-3, derived",
+    ("data", 4): "2.3e-3, derived",
+    ("data", 8): "1.626e-3, quoted",
+    ("physics", 1): "3.0e-3, derived",
+    ("physics", 4): "1.8e-3, derived",
+    ("physics", 8): "1.633e-3, quoted",
+}
+MODELS = [(v, 1) for v in da.VARIANTS] + [(2, depth) for depth in DEPTHS[1:]]
+
+
+def paper_preset_tables(records: list[Record]) -> dict[str, str]:
+    rehearsed, whole = [], []
+    for pde, loss in PAIRS:
+        if found := find(records, part="rehearsal", pde=pde, loss=loss):
+            batch = "{functions} × {points} × {steps}".format(**found[0]["config"])
+            cells = [find(found, variant=v, depth=depth) for v, depth in MODELS]
+            errors = [f"{mean(runs):.3f}" if runs else "–" for runs in cells]
+            trivial = f"{mean(found, 'mean_solution_error'):.2f}"
+            rehearsed.append([f"`{pde}`", loss, batch, *errors, trivial])
+        for v, depth in MODELS:
+            if runs := cell(records, pde, loss, v, depth):
+                quoted = QUOTED[loss, depth] if (pde, v) == ("dr", 2) and depth != 2 else "–"
+                lead = error_ratio(cell(records, pde, loss, 1), runs) if v > 1 else None
+                cards = ", ".join(sorted({run["device"] for run in runs}))
+                ours = f"{short(mean(runs))} ({len(runs)})"
+                cost = f"{mean(runs, 'train_seconds'):.0f} s, {cards}"
+                whole.append([f"`{pde}`", loss, v, depth, ours, quoted, interval(lead), cost])
+    return {
+        "rehearsal": table(
+            "Problem | Loss | Functions × points × steps | Variant 1 | 2 | 3 | 4 | 5 | "
+            "2, depth 2 | depth 4 | depth 8 | Mean solution",
+            rehearsed,
+        ),
+        "whole": table(
+            "Problem | Loss | Variant | Depth | Error (seeds) | The paper's | Variant 1 ÷ this | "
+            "Training",
+            whole,
+        ),
+    }
+
+
+def write_paper(records: list[Record], docs: Path) -> None:
+    """A file of whole cells alone leaves the rehearsal's table as it is, and the other way too."""
+    check_study(records)
+    tables = {name: rows for name, rows in paper_preset_tables(records).items() if rows != NOT_RUN}
+    publish(tables | {"checks": checks_table(verdicts.study_checks(records))}, docs)
 
 
 # The benchmark --------------------------------------------------------------------------------
@@ -238,12 +295,6 @@ def costs(r: Record) -> list[str]:
     return [short(r["error_mean"]), *times, f"{r['inference_ms']:.1f}", f"{r['peak_gb']:.1f}"]
 
 
-def flags(settings: Record) -> str:
-    if "seeds" in settings:  # a record counts them, but the flag lists them
-        settings = settings | {"seeds": " ".join(map(str, range(settings["seeds"])))}
-    return "`" + " ".join(f"--{k.replace('_', '-')} {v}" for k, v in settings.items()) + "`"
-
-
 def label(r: Record) -> str:
     s = r["settings"]
     if r["kind"] == "training":
@@ -252,37 +303,23 @@ def label(r: Record) -> str:
     return f"DeepXDE, {s['activation']}, {schedule} {s['learning_rate']:g}"
 
 
-def preset_tables(records: list[Record], study: list[Record]) -> dict[str, str]:
-    """The errors and times of the cpu preset; and attention's lead, with and without the finish."""
-    errors, times, leads = [], [], []
+def preset_table(records: list[Record]) -> str:
+    rows = []
     for pde, loss, depth in [*((*pair, 1) for pair in PAIRS), ("dr", "data", 4)]:
-        name = [f"`{pde}`", loss if depth == 1 else f"{loss}, depth {depth}"]
         first, second = (cell(records, pde, loss, v, depth, "presets") for v in (1, 2))
+        timed = find(cell(records, pde, loss, 2, depth, "times"), kind="beside_release")
         for r in second:
-            seeds, linear = r["seed_errors"], r.get("least_squares_error")
+            name = [f"`{pde}`", loss if depth == 1 else f"{loss}, depth {depth}"]
+            errors = [
+                short(np.mean(x[0]["seed_errors"][:3])) if x else "–" for x in (first, second)
+            ]
+            seeds = r["seed_errors"]
             spread = f"{max(seeds) / min(seeds):.2f} ({len(seeds)})"
-            row = short(np.mean(seeds[:3])), spread, short(linear) if linear else ""
-            errors.append([*name, f"{r['parameters']:,}", *row, f"{r.get('peak_gb', np.nan):.1f}"])
-        for r in find(cell(records, pde, loss, 2, depth, "times"), kind="beside_release"):
-            times.append([*name, *(f"{r[k]:.0f}" for k in ("seconds", "compile_seconds"))])
-            times[-1].append(f"{r['ratio']:.2f}")
-        if first and second:
-            a, b = (float(np.mean(runs[0]["seed_errors"][:3])) for runs in (first, second))
-            c, d = (mean(cell(study, pde, loss, v)) for v in (1, 2))
-            ratios = (f"{ratio:.1f}" for ratio in (c / d, a / b, min(a, c) / b))
-            leads.append([*name, short(c), short(a), *ratios])
-    return {
-        "presets": table(
-            "Problem | Loss | Parameters | Error | Worst ÷ best (seeds) | Least squares | Peak GB",
-            errors,
-        ),
-        "times": table("Problem | Loss | Seconds | Of those, compiling | ÷ release 65d7f5c", times),
-        "leads": table(
-            "Problem | Loss | Variant 1, Muon alone | Variant 1, with the finish | "
-            "Lead, Muon alone | Lead, with the finish | Lead over variant 1's better",
-            leads,
-        ),
-    }
+            linear = short(r["least_squares_error"]) if "least_squares_error" in r else "–"
+            cost = "{seconds:.0f} ({ratio:.2f})".format(**timed[0]) if timed else "–"
+            rows.append([*name, *errors, spread, linear, cost, f"{r.get('peak_gb', np.nan):.1f}"])
+    head = "Problem | Loss | Variant 1 | Variant 2 | Worst ÷ best (seeds) | Least squares"
+    return table(head + " | Seconds (÷ 65d7f5c) | Peak GB", rows)
 
 
 def benchmark_tables(records: list[Record]) -> dict[str, str]:
@@ -315,7 +352,7 @@ def benchmark_tables(records: list[Record]) -> dict[str, str]:
     scaling = find(records, part="scaling")
     variants = sorted({r["settings"]["variant"] for r in scaling if r["kind"] == "scaling"})
     return {
-        **preset_tables(records, read(HERE / "study.json")),
+        "presets": preset_table(records),
         "forms": table(
             "Problem | Loss | A step with `one_head` ÷ with `one_head_fast`",
             ([f"`{r['settings']['pde']}`", r["settings"]["loss"], f"{r['ratio']:.2f}"]
@@ -342,13 +379,11 @@ def benchmark_tables(records: list[Record]) -> dict[str, str]:
             ([f"`{r['settings']['pde']}`", f"{r['seconds']:.1f}", f"{r['peak_gb']:.1f}"]
              for r in scaling if r["kind"] == "million_points"),
         ),
-        **{
-            part: table(
-                "Flags | Error",
-                map(flags_row, find(records, part=part)),
-            )
-            for part in ("long", "departures", "labels")
-        },
+        "others": table(
+            "Flags | Error",
+            map(flags_row, find(records, part="long") + find(records, part="labels")),
+        ),
+        "departures": table("Flags | Error", map(flags_row, find(records, part="departures"))),
     }  # fmt: skip
 
 
@@ -372,6 +407,5 @@ def draw_benchmark(records: list[Record]) -> Any:
 def write_benchmark(records: list[Record], docs: Path) -> None:
     if not find(records, part="presets"):
         raise ValueError("the file has no results of the part `presets`: run that first")
-    page = docs / "results.md"
-    da.write_text(page, fill(page.read_text("utf-8"), benchmark_tables(records)))
+    publish(benchmark_tables(records), docs)
     draw_benchmark(records).savefig(docs / "figures/benchmark.png")

@@ -2,10 +2,10 @@
 
 python experiments/study.py --seeds 0 1 2     train what is unfinished
 python experiments/study.py --minutes 60      the same, but stop in time: for a rented GPU
-python experiments/study.py --preset paper --rehearse     cut batches and steps, for a CPU
+python experiments/study.py --rehearse        with --preset paper: cut it down to fit a CPU
 python experiments/study.py --list            print those commands, to run them elsewhere
 python experiments/study.py --times           time each cell briefly, on an idle machine
-python experiments/study.py --controls        three experiments that the paper lacks
+python experiments/study.py --controls        experiments that the paper lacks
 python experiments/study.py --report          write the tables, verdicts and figures
 """
 
@@ -29,6 +29,7 @@ import jobs
 import numpy as np
 import report
 from jobs import Job, Record, find, read, scores
+from scipy.integrate import cumulative_simpson
 from verdicts import DEPTHS, ENCODINGS, PAIRS, RATES, SIDES, cell, seconds, shared_errors
 
 import deeponet_attention as da
@@ -84,7 +85,7 @@ def train(settings: Record, seed: int, out: Path, deadline: float | None) -> Rec
     runs = json.loads((place / "result.json").read_bytes())["runs"]
     run = next(run for run in runs if run["seed"] == seed)
     with np.load(place / f"seed{seed}.npz") as saved:
-        history = sum(saved[name] for name in saved if name.startswith("state/history/"))
+        history = np.sum([saved[k] for k in saved if k.startswith("state/history/")], axis=0)
     fifths = np.array_split(history, min(5, len(history)))
     losses = [float(f"{part.mean():.3g}") for part in fifths]  # a stall or a blow-up shows here
     return scores(run) | {"mean_solution_error": run["mean_solution_error"], "losses": losses}
@@ -106,6 +107,8 @@ def controls(shared: Record, seeds: list[int], done: Callable[[], list]) -> Iter
     for seed, (encoding, encoded) in product(seeds, ENCODINGS):
         yield name("encoding", seed, encoded, encoding=encoding)
 
+    yield from (name("integral", seed, pde="burgers") for seed in seeds)
+
     for optimizer, encoding in SIDES.items():
         side = dict(optimizer=optimizer, encoding=encoding)
         for rate, variant in product(RATES[optimizer], da.VARIANTS):
@@ -122,16 +125,24 @@ def controls(shared: Record, seeds: list[int], done: Callable[[], list]) -> Iter
 
 def twin(name: Record, records: list[Record]) -> Record | None:
     """The results of a cell or an encoding control that is this very run, if there is one."""
-    if name["part"] == "search" or name["encoded"] != "both":
+    if name["part"] in ("search", "integral") or name["encoded"] != "both":
         return None
     alike = find(records, seed=name["seed"], **asdict(da.configure(**name["settings"])))
     found = find(alike, part="cells") + find(alike, part="encoding", encoded="both")
     return {k: v for k, v in found[0].items() if k not in name} if found else None
 
 
+def with_integral(data: da.Data) -> da.Data:
+    """Burgers' inputs with a second channel: Φ(y) = ∫₀ʸ u₀, which the Cole–Hopf keys need."""
+    phi = cumulative_simpson(data.inputs, dx=1 / (data.inputs.shape[1] - 1), axis=1, initial=0)
+    return data._replace(inputs=np.concatenate([data.inputs, phi], axis=2))
+
+
 def control_task(config: da.Config, name: Record) -> da.Task:
     task = da.benchmark(config, validation=name["part"] == "search")
     problem = task.problem
+    if name["part"] == "integral":
+        return da.Task(replace(problem, input_channels=2), *map(with_integral, task[1:]))
     if name["encoded"] in ("none", "query"):
         problem = replace(problem, token_encoding=())
     if name["encoded"] in ("none", "tokens"):
@@ -211,7 +222,8 @@ def main(argv: list[str] | None = None) -> int:
         if flags.minutes is not None and not 0 < flags.minutes <= 10**6:
             raise ValueError(f"--minutes must be above 0 and at most 10^6, not {flags.minutes}")
         if flags.report:
-            report.write_study(find(read(flags.results), preset=flags.preset), flags.docs)
+            write = report.write_paper if flags.preset == "paper" else report.write_study
+            write(find(read(flags.results), preset=flags.preset), flags.docs)
             return []
         if flags.list:
             for seed, settings in product(flags.seeds, cells(flags)):

@@ -19,7 +19,7 @@ ENCODINGS = [("tuned", "none"), *product(("paper", "tuned"), ("tokens", "query",
 DRAWS = 2000
 SEED_NOISE = 1.4  # most seeds differ by about 20% either way, which fewer than three can't show
 NEAR = 1.5  # a quoted size counts as reproduced within this factor
-HOLDS, FAILS, OPEN = "holds", "does not hold", "cannot be told"
+HOLDS, FAILS, OPEN, UNTESTED = "holds", "does not hold", "cannot be told", "not tested"
 CLAIMS = {
     1: "Variants 2, 4 and 5 each beat variant 1",
     2: "Variant 2 lowers variant 1's error at least 2.4×, and the best variant at least 3.5×",
@@ -71,9 +71,12 @@ class Check(NamedTuple):
     estimate: Estimate
     low: float = 1.0  # the range that the claim asks for
     high: float = np.inf
+    tested: bool = True  # a CPU's times do not test a claim about a GPU
 
     @property
     def verdict(self) -> str:
+        if not self.tested:
+            return UNTESTED
         if self.estimate is None:
             return OPEN
         _, low, high = self.estimate
@@ -85,7 +88,9 @@ class Check(NamedTuple):
 def verdict(checks: list[Check]) -> str:
     """One exception refutes a claim."""
     verdicts = {check.verdict for check in checks}
-    return FAILS if FAILS in verdicts else HOLDS if verdicts == {HOLDS} else OPEN
+    if FAILS in verdicts:
+        return FAILS
+    return verdicts.pop() if len(verdicts) == 1 else OPEN
 
 
 def error_ratio(over: list[Record], under: list[Record]) -> Estimate:
@@ -170,12 +175,9 @@ def time_checks(records: list[Record]) -> Iterator[Check]:
 
 
 def study_checks(records: list[Record]) -> list[Check]:
-    checks = [*depth_checks(records), *time_checks(records)]
+    devices = {run["device"] for run in find(records, part="times")}
+    on_gpu = bool(devices) and "cpu" not in devices
+    checks = [*depth_checks(records), *(c._replace(tested=on_gpu) for c in time_checks(records))]
     for pde, loss in PAIRS:
         checks += variant_checks(pde, loss, {v: cell(records, pde, loss, v) for v in da.VARIANTS})
     return sorted(checks, key=lambda check: check.claim)
-
-
-def adam_checks(records: list[Record]) -> list[Check]:
-    side = find(records, part="optimiser", optimizer="adam", encoding="paper")
-    return list(variant_checks("dr", "data", {v: find(side, variant=v) for v in da.VARIANTS}))

@@ -13,7 +13,7 @@ import report
 import study
 import verdicts
 from jobs import read
-from verdicts import FAILS, HOLDS, OPEN
+from verdicts import FAILS, HOLDS, OPEN, UNTESTED
 
 import deeponet_attention as da
 
@@ -92,7 +92,7 @@ def as_in_the_paper(seeds=(0, 1, 2)):
         records += [made_up(error / cell["depth"] ** 0.33, seed=k, **cell) for k in seeds]
         data_ms = 1 if variant in (1, 3) else 3.6 if not physics else 2.4
         ms = data_ms * ((2.87 if variant in (1, 3) else 7.82) if physics else 1)
-        times = dict(step_ms=[ms] * 9, data_step_ms=[data_ms] * 9, inference_ms=1)
+        times = dict(step_ms=[ms] * 9, data_step_ms=[data_ms] * 9, inference_ms=1, device="a GPU")
         records.append(made_up(0, "times", **cell) | times)
     return records
 
@@ -104,7 +104,8 @@ def judged(records):
 
 def test_verdicts_follow_the_results():
     records = as_in_the_paper()
-    assert judged(records) == [HOLDS] * 8 and judged([]) == [OPEN] * 8
+    assert judged(records) == [HOLDS] * 8 and judged([]) == [OPEN] * 6 + [UNTESTED] * 2
+    assert judged([r | {"device": "cpu"} for r in records]) == [HOLDS] * 6 + [UNTESTED] * 2
     # One seed cannot tell apart errors that differ by a quarter.
     assert judged(as_in_the_paper([0]))[:6] == [HOLDS, HOLDS, OPEN, OPEN, OPEN, OPEN]
     for run in study.find(records, part="cells", pde="burgers", loss="data", variant=5):
@@ -162,9 +163,7 @@ def test_the_controls_share_one_rate_and_equal_the_time(tmp_path, monkeypatch):
     (longer,) = study.find(records, part="equal time")
     assert longer["config"]["steps"] == round(3.6 * da.Config().steps)
     tables = report.control_tables(records)
-    assert tables.pop("optimiser").count("–") == 6  # the swapped sides lack variants 3 to 5
     assert not any("–" in t or "Not yet" in t for t in tables.values())
-    assert "1 ÷ 1" not in tables["adam"]  # though no variant beats variant 1 here
 
 
 def test_a_control_drops_the_encodings_that_it_names_and_searches_apart():
@@ -181,8 +180,49 @@ def test_a_control_drops_the_encodings_that_it_names_and_searches_apart():
     )
 
 
+def test_the_integral_control_adds_the_running_integral_and_keeps_the_rest():
+    y = da.unit_grid(101)
+    data = study.with_integral(da.Data(np.cos(2 * np.pi * y)[None], "points", "values"))
+    expected = np.hstack([np.cos(2 * np.pi * y), np.sin(2 * np.pi * y) / (2 * np.pi)])
+    assert np.allclose(data.inputs[0], expected, atol=1e-5) and data[1:] == ("points", "values")
+
+
+def test_a_rehearsal_cuts_only_the_batch_and_the_steps():
+    whole, cut = (study.cells(study.parse(["--preset", "paper", *f])) for f in ([], ["--rehearse"]))
+    for a, b in zip(whole, cut, strict=True):
+        a, b = asdict(da.configure(**a)), asdict(da.configure(**b))
+        assert {k for k in a if a[k] != b[k]} == {"functions", "points", "steps"}
+    assert study.main(["--rehearse", "--list"]) == 2
+
+
+def test_every_cell_of_the_paper_preset_learned_in_rehearsal():
+    runs = study.find(RECORDS, part="rehearsal", seed=0)
+    cells = study.cells(study.parse(["--preset", "paper", "--rehearse"]))
+    assert len(runs) == len(cells) and all(run["settings"] in cells for run in runs)
+    for run in runs:
+        assert run["error_mean"] < run["mean_solution_error"] / 2
+        assert run["losses"] == sorted(run["losses"], reverse=True)
+
+
+def test_whole_cells_are_set_beside_the_papers_figures_and_change_no_other_table(tmp_path, capsys):
+    runs = [made_up(e, variant=v, preset="paper") for v, e in [(1, 9e-3), (2, 3e-3)]]
+    jobs.write(tmp_path / "r.json", [r | dict(device="A card", train_seconds=50) for r in runs])
+    others = "<!-- table3 -->\nkept\n<!-- end -->\n<!-- rehearsal -->\nkept\n<!-- end -->\n"
+    (tmp_path / "results.md").write_text(others + "<!-- whole -->\n<!-- end -->\n")
+    flags = ["--results", str(tmp_path / "r.json"), "--docs", str(tmp_path)]
+    assert study.main(["--report", "--preset", "paper", *flags]) == 0
+    page = (tmp_path / "results.md").read_text("utf-8")
+    assert page.startswith(others)
+    assert "e-3 (1) | 3.4e-3, derived | 3.00 (2.14 to 4.20) | 50 s, A card |" in page
+    assert "variant 1 ÷ 2 | 3.00" in capsys.readouterr().out
+
+
 def test_the_docs_show_the_recorded_results_of_todays_presets():
-    page = (study.HERE.parent / "docs/results.md").read_text("utf-8")
-    assert "<!-- table3 -->" in page and report.filled(page, RECORDS) == page
+    tables = report.study_tables(study.find(RECORDS, preset="cpu"))
+    tables |= report.paper_preset_tables(study.find(RECORDS, preset="paper"))
+    for name, mark in ("docs/results.md", "rehearsal"), ("README.md", "headline"):
+        page = (study.HERE.parent / name).read_text("utf-8")
+        assert f"<!-- {mark} -->" in page and report.fill(page, tables) == page
     for r in RECORDS:
-        assert r["config"] == asdict(da.configure(**{"optimizer": "muon"} | r["settings"]))
+        optimizer = {"optimizer": "muon"} if r["config"]["preset"] == "cpu" else {}
+        assert r["config"] == asdict(da.configure(**optimizer | r["settings"]))
