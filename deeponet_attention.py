@@ -364,7 +364,9 @@ class Config:  # A saved file that lacks a setting gets its default, so no defau
     labelled: int = setting("with --loss both: functions that have a solution", default=20)
     placement: str = setting("of the encoding, by the token FFN", "after", "both", default="after")
     boundary: str = setting("poisson's: learned, or built in", "soft", "exact", default="soft")
-    init: str = setting("the initial values", "plain", "balanced", default="plain")
+    init: str = setting(
+        "initial values; `run` may rescale them", "plain", "balanced", default="plain"
+    )
 
 
 Field = Callable[[Array], Array]  # a function of one point, such as u: (d,) -> (c_u,)
@@ -1122,10 +1124,14 @@ def _balanced(params: Params, config: Config, problem: Problem) -> Params:
     # the constant, make the readings fainter still, and have the token network amplify both.
     at_sensor = partial(positional_encoding, width=config.width, encoding=problem.token_encoding)
     gamma = jax.vmap(at_sensor)(jnp.array(unit_box(problem.sensors).standardise(problem.sensors)))
-    spread = float(gamma.var(axis=0).mean()) ** 0.5 or 1.0
-    (embed,), (first, last) = params["embed"], params["token_ffn"]
+    spread = float(gamma.var(axis=0).mean()) ** 0.5
+    spread = spread if spread > 0.01 else 1.0  # with no slope at all, there is nothing to amplify
+    embed = params["embed"][0]
     embed["w"] *= 0.3 * spread
-    embed["b"] = 0.3 * spread * embed["b"] - (config.placement == "both") * gamma.mean(axis=0)
+    embed["b"] *= 0.3 * spread
+    if config.placement == "both":
+        embed["b"] -= gamma.mean(axis=0)
+    first, last = params["token_ffn"]
     first["w"] /= spread
     last["b"] -= gamma.mean(axis=0)
     if "branch" in params:

@@ -244,6 +244,14 @@ def test_balanced_tokens_start_by_telling_where_they_are_without_a_common_offset
     assert faint < 0.01 * large and clear > small
 
 
+def test_balanced_values_amplify_no_rounding_error():  # a periodic γ is alike at 0 and 1
+    problem = da.Problem([0, 1], [[0], [1]], (("harmonics", 2),), WAVES)
+    model = untrained(problem)
+    before = model.params["token_ffn"][0]["w"].copy()
+    after = da._balanced(model.params, model.config, problem)["token_ffn"][0]["w"]
+    assert np.array_equal(before, after)
+
+
 def test_balanced_values_keep_fast_waves_from_swamping_the_residual():
     def residual(init):  # u = 0 would give about 1
         model, data = paper_model(pde="poisson", loss="physics", functions=1, points=32, init=init)

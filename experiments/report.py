@@ -281,8 +281,8 @@ def paper_preset_tables(records: list[Record]) -> dict[str, str]:
 def write_paper(records: list[Record], docs: Path) -> None:
     """A file of whole cells alone leaves the rehearsal's table as it is, and the other way too."""
     check_study(records)
-    tables = {name: rows for name, rows in paper_preset_tables(records).items() if rows != NOT_RUN}
-    publish(tables | {"checks": checks_table(verdicts.study_checks(records))}, docs)
+    tables = paper_preset_tables(records) | {"checks": checks_table(verdicts.study_checks(records))}
+    publish({name: rows for name, rows in tables.items() if rows != NOT_RUN}, docs)
 
 
 # The benchmark --------------------------------------------------------------------------------
