@@ -186,7 +186,8 @@ def frequencies(kind: str, number: float, count: int) -> Array:  # (count,)
         return 2 * jnp.pi * jnp.geomspace(1, number, min(count, math.ceil(math.log2(number)) + 1))
     if kind == "waves":  # from a quarter cycle, so that x = 0 and 1 differ, to `number` cycles
         return 2 * jnp.pi * jnp.linspace(0.25, number, count)
-    raise ValueError(f"no encoding is called {kind!r}: use vaswani, harmonics, octaves or waves")
+    kinds = "vaswani, harmonics, cycles, octaves or waves"
+    raise ValueError(f"no encoding is called {kind!r}: use {kinds}")
 
 
 def positional_encoding(x: Array, width: int, encoding: Encoding) -> Array:
@@ -439,16 +440,20 @@ def init_params(key: Array, config: Config, problem: Problem) -> Params:
     return params
 
 
+def sensor_encodings(problem: Problem, width: int, dtype: Any) -> Array:  # γ at each: (m, p)
+    extent = problem.sensors if problem.trained_sensors is None else problem.trained_sensors
+    x = unit_box(extent).standardise(problem.sensors)
+    at_sensor = partial(positional_encoding, width=width, encoding=problem.token_encoding)
+    return jax.vmap(at_sensor)(jnp.asarray(x, dtype))
+
+
 def encode(params: Params, config: Config, problem: Problem, a: Array) -> Any:
     """All that `decode` needs of a, (m, c_a): one p-vector, or each block's keys and values."""
     parts = VARIANTS[config.variant]
     b = mlp(params["branch"], a.ravel()) if parts.branch else 0.0
     if not parts.tokens:
         return b
-    extent = problem.sensors if problem.trained_sensors is None else problem.trained_sensors
-    x = unit_box(extent).standardise(problem.sensors)
-    at_sensor = partial(positional_encoding, width=config.width, encoding=problem.token_encoding)
-    gamma = jax.vmap(at_sensor)(jnp.asarray(x, a.dtype))
+    gamma = sensor_encodings(problem, config.width, a.dtype)
     tokens = tokenise(params, a, gamma, b + gamma if config.placement == "both" else b)
     if parts.self_attention:
         head = partial(one_head_fast, shares=problem.shares)
@@ -1122,8 +1127,7 @@ def _balanced(params: Params, config: Config, problem: Problem) -> Params:
 
     # Over [0, 1], the Transformer's γ is a large constant and a faint slope. Let the biases cancel
     # the constant, make the readings fainter still, and have the token network amplify both.
-    at_sensor = partial(positional_encoding, width=config.width, encoding=problem.token_encoding)
-    gamma = jax.vmap(at_sensor)(jnp.array(unit_box(problem.sensors).standardise(problem.sensors)))
+    gamma = sensor_encodings(problem, config.width, float)
     spread = float(gamma.var(axis=0).mean()) ** 0.5
     spread = spread if spread > 0.01 else 1.0  # with no slope at all, there is nothing to amplify
     embed = params["embed"][0]

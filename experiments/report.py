@@ -160,6 +160,7 @@ def control_tables(records: list[Record]) -> dict[str, str]:
         "integral": table(
             "Variant 2 with Φ | Variant 2 ÷ that | Variant 5 ÷ that", [integral] if informed else []
         ),
+        "adam": checks_table(verdicts.adam_checks(records)),
         "rates": table("Optimiser | Rate | Validation error", rates),
         "encodings": table("Encoding | Added to | Error", encodings),
     }
@@ -258,7 +259,7 @@ def paper_preset_tables(records: list[Record]) -> dict[str, str]:
             rehearsed.append([f"`{pde}`", loss, batch, *errors, trivial])
         for v, depth in MODELS:
             if runs := cell(records, pde, loss, v, depth):
-                quoted = QUOTED[loss, depth] if (pde, v) == ("dr", 2) and depth != 2 else "–"
+                quoted = QUOTED.get((loss, depth), "–") if (pde, v) == ("dr", 2) else "–"
                 lead = error_ratio(cell(records, pde, loss, 1), runs) if v > 1 else None
                 cards = ", ".join(sorted({run["device"] for run in runs}))
                 ours = f"{short(mean(runs))} ({len(runs)})"

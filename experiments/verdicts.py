@@ -181,3 +181,8 @@ def study_checks(records: list[Record]) -> list[Check]:
     for pde, loss in PAIRS:
         checks += variant_checks(pde, loss, {v: cell(records, pde, loss, v) for v in da.VARIANTS})
     return sorted(checks, key=lambda check: check.claim)
+
+
+def adam_checks(records: list[Record]) -> list[Check]:
+    side = find(records, part="optimiser", optimizer="adam", encoding="paper")
+    return list(variant_checks("dr", "data", {v: find(side, variant=v) for v in da.VARIANTS}))

@@ -164,6 +164,7 @@ def test_the_controls_share_one_rate_and_equal_the_time(tmp_path, monkeypatch):
     assert longer["config"]["steps"] == round(3.6 * da.Config().steps)
     tables = report.control_tables(records)
     assert not any("–" in t or "Not yet" in t for t in tables.values())
+    assert "1 ÷ 1" not in tables["adam"]  # though no variant beats variant 1 here
 
 
 def test_a_control_drops_the_encodings_that_it_names_and_searches_apart():
