@@ -1,20 +1,23 @@
 """The tables and figures of docs/results.md, made from the study's and the benchmark's records.
 
 A table goes between its marks, `<!-- name -->` and `<!-- end -->`, there or in the README.
-Those that have no marks are printed.
+Those that have no marks are printed. The study's tables are named with their optimiser, as in
+`table3, muon`, so that one optimiser's results never stand under another's heading.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import product, starmap
 from pathlib import Path
 from typing import Any
 
+import controls
 import jax
 import numpy as np
 import verdicts
 from jobs import HERE, Record, find, read
-from verdicts import DEPTHS, PAIRS, Check, Estimate, cell, error_ratio, mean, seconds
+from verdicts import DEPTHS, MODELS, PAIRS, Check, Estimate, cell, error_ratio, mean, seconds
 
 import deeponet_attention as da
 
@@ -41,7 +44,7 @@ def table(head: str, rows: Iterable[Sequence[object]]) -> str:
 
 
 def fill(page: str, tables: dict[str, str]) -> str:
-    marks = r"(<!-- (\w+) -->\n)(.*?)(<!-- end -->)"
+    marks = r"(<!-- (\w+(?:, [\w-]+)?) -->\n)(.*?)(<!-- end -->)"
     return re.sub(marks, lambda m: m[1] + tables.get(m[2], m[3]) + m[4], page, flags=re.DOTALL)
 
 
@@ -90,12 +93,12 @@ def checks_table(checks: list[Check]) -> str:
 
 
 def paper_tables(records: list[Record]) -> dict[str, str]:
-    first = (find(records, part="cells") or records)[0]["config"]
+    first = records[0]["config"]
     shared = {name: first[name] for name in ("preset", "optimizer")}
 
-    def by_variant(entry: Callable[[str, str, int], object], shown: bool = True) -> str:
+    def by_variant(entry: Callable[[str, str, int], object]) -> str:
         rows = [[f"`{p}`", loss, *(entry(p, loss, v) for v in da.VARIANTS)] for p, loss in PAIRS]
-        return table(f"Problem | Loss | {VARIANTS}", rows if shown else [])
+        return table(f"Problem | Loss | {VARIANTS}", (row for row in rows if set(row[2:]) != {"–"}))
 
     def depth_row(depth: int) -> list[object]:
         row: list[object] = [depth, f"{parameters(depth=depth, **shared):,}"]
@@ -121,48 +124,46 @@ def paper_tables(records: list[Record]) -> dict[str, str]:
             "Depth | Parameters | Data: error | Time | Physics: error | Time",
             [depth_row(depth) for depth in DEPTHS],
         ),
-        "table5": by_variant(
-            lambda pde, loss, v: time(cell(records, pde, loss, v, part="times")),
-            shown=bool(find(records, part="times")),
-        ),
+        "table5": by_variant(lambda pde, loss, v: time(cell(records, pde, loss, v, part="times"))),
     }
 
 
-def control_tables(records: list[Record]) -> dict[str, str]:
-    def row(name: str, first: list[Record], second: list[Record]) -> list[str]:
-        return [name, error(first), error(second), interval(error_ratio(first, second))]
+def control_tables(records: list[Record], benchmark: list[Record]) -> dict[str, str]:
+    def lead(first: list[Record], second: list[Record]) -> str:
+        """In units of 1e-2, over the seeds that both have."""
+        seeds = {r["seed"] for r in first} & {r["seed"] for r in second}
+        if not seeds:
+            return "–"
+        a, b = (100 * mean([r for r in runs if r["seed"] in seeds]) for runs in (first, second))
+        return f"{a:.3g} ÷ {b:.3g} = {interval(error_ratio(first, second))}"
 
-    leads = []
-    for optimizer, encoding in product(verdicts.SIDES, verdicts.SIDES.values()):
-        if found := find(records, part="optimiser", optimizer=optimizer, encoding=encoding):
-            rate = found[0]["config"]["learning_rate"]
-            name = flags(dict(optimizer=optimizer, learning_rate=rate, encoding=encoding))
-            leads.append(row(name, find(found, variant=1), find(found, variant=2)))
-    if longer := find(records, part="equal time"):
-        name = f"Equal time: {longer[0]['config']['steps']:,} steps for variant 1"
-        leads.append(row(name, longer, cell(records, "dr", "data", 2)))
+    leads, integral = [], []
+    for pde, optimizer in product(verdicts.CONTROLLED, verdicts.OPTIMISERS):
+        side = find(records, pde=pde, optimizer=optimizer)
+        ours, papers = (find(side, part="optimiser", **e) for e in (controls.OURS, controls.PAPERS))
+        if second := find(ours, variant=2):
+            linear = cell(benchmark, pde, "data", 2, part="presets")[0]["least_squares_error"]
+            row = [f"`{pde}`", optimizer, lead(find(ours, variant=1), second)]
+            row += [lead(find(papers, variant=1), find(papers, variant=2))]
+            row += [lead(find(side, part="equal time"), second), f"{linear / mean(second):.2f}"]
+            leads.append(row)
+        if informed := find(side, part="integral"):
+            integral.append(
+                [optimizer, *(lead(cell(side, pde, "data", v), informed) for v in (2, 5))]
+            )
 
-    informed = find(records, part="integral")
-    rivals = [cell(records, "burgers", "data", v) for v in (2, 5)]
-    integral = [error(informed), *(interval(error_ratio(runs, informed)) for runs in rivals)]
-    rates = [
-        [optimizer, rate, short(e)]
-        for optimizer in verdicts.SIDES
-        for rate, e in verdicts.shared_errors(records, optimizer).items()
-    ]
-    encodings = [
-        ["none" if where == "none" else encoding, where, error(found)]
-        for encoding, where in verdicts.ENCODINGS
-        if (found := find(records, part="encoding", encoding=encoding, encoded=where))
-    ]
+    groups = defaultdict(list)
+    for r in records:
+        if "encoded" in r:
+            groups[r["part"], flags(r["settings"]), r["encoded"]].append(r)
+    head = "Problem | Optimiser | Our encoding | The paper's | In equal time | Least squares ÷ 2"
     return {
-        "controls": table("Control | Variant 1 | Variant 2 | Variant 1 ÷ 2", leads),
-        "integral": table(
-            "Variant 2 with Φ | Variant 2 ÷ that | Variant 5 ÷ that", [integral] if informed else []
+        "controls": table(head, leads),
+        "integral": table("Optimiser | Variant 2 ÷ 2 with Φ | Variant 5 ÷ 2 with Φ", integral),
+        "every_control": table(
+            "Control | Flags | Encoding on | Error",
+            ([*name, error(runs)] for name, runs in groups.items()),
         ),
-        "adam": checks_table(verdicts.adam_checks(records)),
-        "rates": table("Optimiser | Rate | Validation error", rates),
-        "encodings": table("Encoding | Added to | Error", encodings),
     }
 
 
@@ -180,9 +181,7 @@ def headline(records: list[Record], benchmark: list[Record]) -> str:
     return table(head, starmap(row, PAIRS))
 
 
-def study_tables(records: list[Record]) -> dict[str, str]:
-    checks = verdicts.study_checks(records)
-
+def claims_table(checks: list[Check]) -> str:
     def claim_row(number: int, text: str) -> list[object]:
         own = [check for check in checks if check.claim == number]
         ratios = [check.estimate[0] for check in own if check.estimate]
@@ -194,13 +193,20 @@ def study_tables(records: list[Record]) -> dict[str, str]:
         return [number, text, f"**{verdicts.verdict(own)}**", f"{measured or '–'} ({tally})"]
 
     rows = starmap(claim_row, verdicts.CLAIMS.items())
-    return {
-        **paper_tables(records),
-        **control_tables(records),
-        "claims": table("Claim | The paper says | Verdict | Our ratios", rows),
-        "checks": checks_table(checks),
-        "headline": headline(records, read(HERE / "benchmark.json")),
-    }
+    return table("Claim | The paper says | Verdict | Our ratios", rows)
+
+
+def study_tables(records: list[Record]) -> dict[str, str]:
+    benchmark = read(HERE / "benchmark.json")
+    tables = control_tables(records, benchmark)
+    for optimizer in verdicts.OPTIMISERS:
+        own = find(records, optimizer=optimizer)
+        if find(own, part="cells") or find(own, part="times"):
+            checks = verdicts.study_checks(own)
+            made = paper_tables(own) | {"headline": headline(own, benchmark)}
+            made |= {"claims": claims_table(checks), "checks": checks_table(checks)}
+            tables |= {f"{name}, {optimizer}": rows for name, rows in made.items()}
+    return tables
 
 
 def draw_study(records: list[Record]) -> Any:
@@ -224,15 +230,14 @@ def check_study(records: list[Record]) -> None:
         raise ValueError("the file has no results of this preset: check --results and --preset")
     if any("steps" in r["settings"] for r in find(records, part="cells")):
         raise ValueError("the file holds a trial made with --steps, which is not the study")
-    if len({r["config"]["optimizer"] for r in find(records, part="cells")}) > 1:
-        raise ValueError("the file holds cells of several optimisers: give each its own --results")
 
 
 def write_study(records: list[Record], docs: Path) -> None:
     check_study(records)
     publish(study_tables(records), docs)
-    if find(records, part="times") and find(records, part="cells"):
-        draw_study(records).savefig(docs / "figures/study-time.png")
+    muon = find(records, optimizer="muon")
+    if find(muon, part="times") and find(muon, part="cells"):
+        draw_study(muon).savefig(docs / "figures/study-time.png")
 
 
 # The paper preset -----------------------------------------------------------------------------
@@ -245,7 +250,6 @@ QUOTED = {  # of variant 2 on dr, by loss and depth; the paper's other errors ar
     ("physics", 4): "1.8e-3, derived",
     ("physics", 8): "1.633e-3, quoted",
 }
-MODELS = [(v, 1) for v in da.VARIANTS] + [(2, depth) for depth in DEPTHS[1:]]
 
 
 def paper_preset_tables(records: list[Record]) -> dict[str, str]:
@@ -282,6 +286,8 @@ def paper_preset_tables(records: list[Record]) -> dict[str, str]:
 def write_paper(records: list[Record], docs: Path) -> None:
     """A file of whole cells alone leaves the rehearsal's table as it is, and the other way too."""
     check_study(records)
+    if any(r["config"]["optimizer"] != "adam" for r in find(records, part="cells")):
+        raise ValueError("the file holds cells made with --optimizer, which are not the paper's")
     tables = paper_preset_tables(records) | {"checks": checks_table(verdicts.study_checks(records))}
     publish({name: rows for name, rows in tables.items() if rows != NOT_RUN}, docs)
 

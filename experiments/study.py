@@ -15,8 +15,8 @@ import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, replace
+from collections.abc import Iterator
+from dataclasses import asdict
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
@@ -24,13 +24,12 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))  # to run in a clone, uninstalled
 
-import jax
+import controls
 import jobs
 import numpy as np
 import report
 from jobs import Job, Record, find, read, scores
-from scipy.integrate import cumulative_simpson
-from verdicts import DEPTHS, ENCODINGS, PAIRS, RATES, SIDES, cell, seconds, shared_errors
+from verdicts import CONTROLLED, DEPTHS, MODELS, OPTIMISERS, PAIRS
 
 import deeponet_attention as da
 
@@ -51,8 +50,8 @@ REHEARSAL = {  # all that a rehearsal changes
 
 def cells(flags: argparse.Namespace) -> list[Record]:
     """The chosen cells, the most telling first, then those of the quick data loss."""
-    every = [(pde, loss, v, 1) for pde, loss in PAIRS for v in da.VARIANTS]
-    every += [("dr", loss, 2, depth) for loss in ("data", "physics") for depth in DEPTHS[1:]]
+    every = [(pde, loss, v, depth) for pde, loss in PAIRS for v, depth in MODELS]
+    every = [values for values in every if values[0] == "dr" or values[3] == 1]
     every.sort(key=lambda values: (values not in TELLING, values[1]))
     wanted = set(product(flags.pde, flags.loss, flags.variant, flags.depth))
     shared = {k: v for k in SHARED if (v := getattr(flags, k)) is not None}
@@ -91,74 +90,6 @@ def train(settings: Record, seed: int, out: Path, deadline: float | None) -> Rec
     return scores(run) | {"mean_solution_error": run["mean_solution_error"], "losses": losses}
 
 
-def controls(shared: Record, seeds: list[int], done: Callable[[], list]) -> Iterator[Record]:
-    """The controls' runs, in order. `done` reads the results so far, which choose later runs."""
-
-    def name(part: str, seed: int, encoded: str = "both", **settings: object) -> Record:
-        return dict(part=part, settings=shared | settings, encoded=encoded, seed=seed)
-
-    times = [cell(find(done(), **shared), "dr", "data", v, part="times") for v in (1, 2)]
-    if not all(times):
-        raise ValueError("the controls need times: run --times --pde dr --loss data first")
-    quick, slow = (seconds(timed[0]) for timed in times)
-    steps = int(round(times[0][0]["config"]["steps"] * slow / quick))
-    yield from (name("equal time", seed, variant=1, steps=steps) for seed in seeds)
-
-    for seed, (encoding, encoded) in product(seeds, ENCODINGS):
-        yield name("encoding", seed, encoded, encoding=encoding)
-
-    yield from (name("integral", seed, pde="burgers") for seed in seeds)
-
-    for optimizer, encoding in SIDES.items():
-        side = dict(optimizer=optimizer, encoding=encoding)
-        for rate, variant in product(RATES[optimizer], da.VARIANTS):
-            yield name("search", 0, variant=variant, learning_rate=rate, **side)
-        if errors := shared_errors(find(done(), **shared | side), optimizer):
-            best = min(errors, key=errors.__getitem__)
-            for seed, variant in product(seeds, da.VARIANTS):
-                yield name("optimiser", seed, variant=variant, learning_rate=best, **side)
-            # The sides differ in two things. Swapping their encodings shows which one matters.
-            side["encoding"] = "tuned" if encoding == "paper" else "paper"
-            for seed, variant in product(seeds, (1, 2)):
-                yield name("optimiser", seed, variant=variant, learning_rate=best, **side)
-
-
-def twin(name: Record, records: list[Record]) -> Record | None:
-    """The results of a cell or an encoding control that is this very run, if there is one."""
-    if name["part"] in ("search", "integral") or name["encoded"] != "both":
-        return None
-    alike = find(records, seed=name["seed"], **asdict(da.configure(**name["settings"])))
-    found = find(alike, part="cells") + find(alike, part="encoding", encoded="both")
-    return {k: v for k, v in found[0].items() if k not in name} if found else None
-
-
-def with_integral(data: da.Data) -> da.Data:
-    """Burgers' inputs with a second channel: Φ(y) = ∫₀ʸ u₀, which the Cole–Hopf keys need."""
-    phi = cumulative_simpson(data.inputs, dx=1 / (data.inputs.shape[1] - 1), axis=1, initial=0)
-    return data._replace(inputs=np.concatenate([data.inputs, phi], axis=2))
-
-
-def control_task(config: da.Config, name: Record) -> da.Task:
-    task = da.benchmark(config, validation=name["part"] == "search")
-    problem = task.problem
-    if name["part"] == "integral":
-        return da.Task(replace(problem, input_channels=2), *map(with_integral, task[1:]))
-    if name["encoded"] in ("none", "query"):
-        problem = replace(problem, token_encoding=())
-    if name["encoded"] in ("none", "tokens"):
-        problem = replace(problem, query_encoding=())
-    return task._replace(problem=problem)
-
-
-def train_control(name: Record, place: Path) -> Record:
-    config = da.configure(**name["settings"])
-    place.mkdir(parents=True, exist_ok=True)
-    print()
-    _, result = da.run(config, name["seed"], control_task(config, name), place / "checkpoint.npz")
-    jax.clear_caches()  # no later run uses this one's compiled steps
-    return scores(result | {"device": jax.devices()[0].device_kind})
-
-
 def timing_jobs(rivals: list[Record]) -> Iterator[Job]:
     """The first job to run times them all in one process, so that a slow spell hits each alike."""
     timed = cache(lambda: jobs.measured("cell_times", cells=rivals)["cells"])
@@ -166,17 +97,26 @@ def timing_jobs(rivals: list[Record]) -> Iterator[Job]:
         yield dict(part="times", settings=settings, seed=0), partial(lambda i: timed()[i], i)
 
 
+def control_jobs(flags: argparse.Namespace) -> Iterator[Job]:
+    shared = {k: v for k, v in cells(flags)[0].items() if k in SHARED}
+    problems = [pde for pde in CONTROLLED if pde in flags.pde]
+    if not problems:
+        raise ValueError("the controls are for --pde dr and burgers")
+    for pde, optimizer in product(problems, [flags.optimizer] if flags.optimizer else OPTIMISERS):
+        side = shared | dict(pde=pde, optimizer=optimizer)
+        for name in controls.plan(side, flags.seeds, lambda: read(flags.results)):
+            out = flags.out / name["part"] / name["encoded"]
+            place = folder(out, name["settings"], name["seed"])
+            same = controls.twin(name, read(flags.results))
+            yield name, same.copy if same else partial(controls.train, name, place)
+
+
 def plan(flags: argparse.Namespace) -> Iterator[Job]:
     if flags.times:
         for pair in PAIRS:
             yield from timing_jobs([c for c in cells(flags) if (c["pde"], c["loss"]) == pair])
     elif flags.controls:
-        shared = {k: v for k, v in cells(flags)[0].items() if k in SHARED}
-        for name in controls(shared, flags.seeds, lambda: read(flags.results)):
-            out = flags.out / name["part"] / name["encoded"]
-            place = folder(out, name["settings"], name["seed"])
-            same = twin(name, read(flags.results))
-            yield name, same.copy if same else partial(train_control, name, place)
+        yield from control_jobs(flags)
     else:
         deadline = None if flags.minutes is None else time.monotonic() + 60 * flags.minutes
         for seed, settings in product(flags.seeds, cells(flags)):
@@ -200,7 +140,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         add(f"--{name}", nargs="+", type=type(every[0]), choices=every, default=every)
     add("--preset", choices=list(da.PRESETS), default="cpu")
     add("--rehearse", action="store_true", help="with --preset paper: small batches, few steps")
-    add("--optimizer", help="in place of the preset's")
+    add("--optimizer", help="in place of the preset's; with --controls, in place of all three")
     add("--seeds", nargs="+", type=int, default=[0])
     add("--steps", type=int, help="in place of the preset's, for a trial")
     add("--out", type=Path, default=Path("runs/study"), help="default: runs/study")

@@ -1,7 +1,7 @@
 """What the study compares, and the paper's eight claims as ratios that it can test."""
 
 from collections.abc import Callable, Iterator
-from itertools import pairwise, product
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +12,9 @@ import deeponet_attention as da
 
 PAIRS = [(pde, loss) for loss in ("data", "physics") for pde in da.BENCHMARKS]
 DEPTHS = 1, 2, 4, 8
-SIDES = {"adam": "paper", "muon": "tuned"}  # Adam goes with the paper's encodings
-RATES = {"adam": (2e-3, 4e-3, 8e-3, 1.6e-2), "muon": (2e-3, 4e-3, 8e-3)}
-ENCODINGS = [("tuned", "none"), *product(("paper", "tuned"), ("tokens", "query", "both"))]
+MODELS = [(v, 1) for v in da.VARIANTS] + [(2, depth) for depth in DEPTHS[1:]]  # (variant, depth)
+OPTIMISERS = "adam", "muon", "gauss-newton"
+CONTROLLED = "dr", "burgers"
 
 DRAWS = 2000
 SEED_NOISE = 1.4  # most seeds differ by about 20% either way, which fewer than three can't show
@@ -50,19 +50,6 @@ def round_seconds(timed: Record) -> np.ndarray:
 
 def seconds(timed: Record) -> float:
     return float(np.median(round_seconds(timed)))
-
-
-def shared_errors(records: list[Record], optimizer: str) -> dict[float, float]:
-    """For each rate that all five variants finished: the geometric mean of their errors."""
-    found = {
-        rate: find(records, part="search", optimizer=optimizer, learning_rate=rate)
-        for rate in RATES[optimizer]
-    }
-    return {
-        rate: float(np.exp(np.mean([np.log(run["error_mean"]) for run in runs])))
-        for rate, runs in found.items()
-        if len(runs) == len(da.VARIANTS)
-    }
 
 
 class Check(NamedTuple):
@@ -181,8 +168,3 @@ def study_checks(records: list[Record]) -> list[Check]:
     for pde, loss in PAIRS:
         checks += variant_checks(pde, loss, {v: cell(records, pde, loss, v) for v in da.VARIANTS})
     return sorted(checks, key=lambda check: check.claim)
-
-
-def adam_checks(records: list[Record]) -> list[Check]:
-    side = find(records, part="optimiser", optimizer="adam", encoding="paper")
-    return list(variant_checks("dr", "data", {v: find(side, variant=v) for v in da.VARIANTS}))

@@ -4,7 +4,9 @@ import itertools
 import json
 import shlex
 from dataclasses import asdict
+from functools import partial
 
+import controls
 import jax
 import jobs
 import numpy as np
@@ -133,45 +135,56 @@ def test_an_interval_from_three_seeds_holds_the_truth_95_times_in_100():
 
 
 def test_the_controls_share_one_rate_and_equal_the_time(tmp_path, monkeypatch):
-    counter = itertools.count()  # no two runs end alike, and later variants end a little worse
+    counter = itertools.count()  # no two runs end alike
 
-    def train(name, folder):  # variant 1 likes a higher rate than the other four
+    def train(name, folder):  # variant 1 leans to a higher rate than variant 2 insists on
         config = da.configure(**name["settings"])
-        best = 8e-3 if config.variant == 1 else 4e-3
-        run = made_up(20 + abs(np.log(config.learning_rate / best)) + next(counter) / 1e3)
+        best = 4e-3 if config.encoding == "tuned" else 2e-3
+        miss = abs(np.log(config.learning_rate / best / (2 if config.variant == 1 else 1)))
+        run = made_up(20 + config.variant * miss + next(counter) / 1e4)
         return {key: run[key] for key in ("errors", "error_mean", "error_std")}
 
-    monkeypatch.setattr(study, "train_control", train)
-    command, path = (
-        ["--controls", "--optimizer", "muon", "--out", str(tmp_path)],
-        tmp_path / "study.json",
-    )
+    monkeypatch.setattr(controls, "train", train)
+    command, path = ["--controls", "--out", str(tmp_path)], tmp_path / "study.json"
     assert study.main(command) == 2  # no times yet
-    jobs.write(path, as_in_the_paper())
-    assert study.main(command) == 0
+    times = [
+        made_up(0, "times", pde=pde, optimizer=optimizer, variant=v)
+        | dict(step_ms=[v * v], inference_ms=1, device="cpu")
+        for pde in ("dr", "burgers")
+        for optimizer in ("adam", "gauss-newton")
+        for v in (1, 2)
+    ]
+    jobs.write(path, as_in_the_paper() + times)
+    assert study.main(command) == 0 and study.main([*command, "--pde", "poisson"]) == 2
     records = read(path)
-    cell_errors = [r["errors"] for r in study.find(records, part="cells")]
-    sides = study.find(records, part="optimiser")
-    assert [r["config"]["learning_rate"] for r in sides] == [4e-3] * 14
-    assert len(study.find(sides, optimizer="adam", encoding="tuned")) == 2
+    adam = [r["config"] for r in study.find(records, part="optimiser", optimizer="adam")]
+    rates = {(c["encoding"], c["init"], c["learning_rate"]) for c in adam}
+    assert len(adam) == 8 and rates == {("tuned", "plain", 4e-3), ("aligned", "balanced", 2e-3)}
+    longer = study.find(records, part="equal time", pde="dr")
+    assert [r["config"]["steps"] for r in longer] == [4 * 22_000, 3.6 * 22_000, 4 * 4400]
     # Where a control is one of the study's cells, it takes that cell's results.
-    reused = [r for r in records if r["part"] != "cells" and r["errors"] in cell_errors]
-    assert [r["part"] for r in reused] == ["encoding"] + ["optimiser"] * 5
+    cell_errors = [r["errors"] for r in study.find(records, part="cells")]
+    reused = [r for r in records if "encoded" in r and r["errors"] in cell_errors]
+    assert sorted(r["part"] for r in reused) == ["encoding"] + ["optimiser"] * 4
     assert {(r["config"]["optimizer"], r["encoded"]) for r in reused} == {("muon", "both")}
-    swapped = dict(optimizer="muon", encoding="paper", variant=2, encoded="both")
-    assert len({r["error_mean"] for r in study.find(records, **swapped)}) == 1
-    (longer,) = study.find(records, part="equal time")
-    assert longer["config"]["steps"] == round(3.6 * da.Config().steps)
-    tables = report.control_tables(records)
-    assert not any("–" in t or "Not yet" in t for t in tables.values())
-    assert "1 ÷ 1" not in tables["adam"]  # though no variant beats variant 1 here
+    leads = report.study_tables(records)["controls"]
+    assert len(leads.splitlines()) == 2 + 6 and "–" not in leads
+
+
+def test_each_optimiser_has_tables_of_its_own():
+    muon = as_in_the_paper()
+    alone = report.study_tables(muon)
+    finish = [made_up(0.777, pde="dr", variant=1)]
+    mixed = report.study_tables(muon + finish)
+    assert alone.items() <= mixed.items() and report.error(finish) in mixed["table3, gauss-newton"]
+    page = "<!-- table3, muon -->\nkept\n<!-- end -->"
+    assert report.fill(page, report.study_tables(finish)) == page
 
 
 def test_a_control_drops_the_encodings_that_it_names_and_searches_apart():
     config = da.configure(loss="physics", train_functions=2)
 
-    def task(part, encoded):
-        return study.control_task(config, dict(part=part, encoded=encoded))
+    task = partial(controls.make_task, config)
 
     for encoded, kept in dict(none=[0, 0], tokens=[2, 0], query=[0, 2], both=[2, 2]).items():
         problem = task("encoding", encoded).problem
@@ -183,7 +196,7 @@ def test_a_control_drops_the_encodings_that_it_names_and_searches_apart():
 
 def test_the_integral_control_adds_the_running_integral_and_keeps_the_rest():
     y = da.unit_grid(101)
-    data = study.with_integral(da.Data(np.cos(2 * np.pi * y)[None], "points", "values"))
+    data = controls.with_integral(da.Data(np.cos(2 * np.pi * y)[None], "points", "values"))
     expected = np.hstack([np.cos(2 * np.pi * y), np.sin(2 * np.pi * y) / (2 * np.pi)])
     assert np.allclose(data.inputs[0], expected, atol=1e-5) and data[1:] == ("points", "values")
 
@@ -221,9 +234,9 @@ def test_whole_cells_are_set_beside_the_papers_figures_and_change_no_other_table
 def test_the_docs_show_the_recorded_results_of_todays_presets():
     tables = report.study_tables(study.find(RECORDS, preset="cpu"))
     tables |= report.paper_preset_tables(study.find(RECORDS, preset="paper"))
-    for name, mark in ("docs/results.md", "rehearsal"), ("README.md", "headline"):
+    for name, mark in ("docs/results.md", "rehearsal"), ("README.md", "headline, muon"):
         page = (study.HERE.parent / name).read_text("utf-8")
         assert f"<!-- {mark} -->" in page and report.fill(page, tables) == page
     for r in RECORDS:
-        optimizer = {"optimizer": "muon"} if r["config"]["preset"] == "cpu" else {}
+        optimizer = {"optimizer": "muon"} if r["config"]["optimizer"] == "muon" else {}
         assert r["config"] == asdict(da.configure(**optimizer | r["settings"]))
