@@ -4,6 +4,7 @@ Does variant 2 still lead with another optimiser, with the paper's encoding, or 
 Where is the encoding needed? Is the running integral of u₀ what variant 2 lacks on `burgers`?
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from functools import lru_cache
@@ -63,9 +64,9 @@ def best_rate(searched: list[Record]) -> float:
 
     def error(rate: float) -> float:
         found = [find(searched, learning_rate=rate, variant=variant) for variant in (1, 2)]
-        return np.prod([runs[0]["error_mean"] if runs else np.inf for runs in found])
+        return math.prod(runs[0]["error_mean"] if runs else math.inf for runs in found)
 
-    if error(rate := min(ADAM_RATES, key=error)) == np.inf:
+    if error(rate := min(ADAM_RATES, key=error)) == math.inf:
         raise ValueError("the search failed at every rate")
     return rate
 

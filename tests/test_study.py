@@ -169,6 +169,9 @@ def test_the_controls_share_one_rate_and_equal_the_time(tmp_path, monkeypatch):
     assert {(r["config"]["optimizer"], r["encoded"]) for r in reused} == {("muon", "both")}
     leads = report.study_tables(records)["controls"]
     assert len(leads.splitlines()) == 2 + 6 and "–" not in leads
+    stale = made_up(1, "optimiser", optimizer="adam", learning_rate=8e-3)
+    with pytest.raises(ValueError, match="two rates"):
+        report.study_tables([*records, stale])
 
 
 def test_each_optimiser_has_tables_of_its_own():
