@@ -11,12 +11,13 @@ An *encoder* reads the sensors, a *trunk* reads x, and a *fusion* step joins the
     4         tokens, each with variant 1's MLP added    cross-attention
     5         tokens, self-attention                     cross-attention
 
-Each learns either from reference solutions ("data") or from the PDE alone ("physics"). This
+In cross-attention the point reads the tokens; in self-attention the tokens read each other. Each
+variant learns either from reference solutions ("data") or from the PDE alone ("physics"). This
 is an independent implementation of Koric, Liu and Koric, "Disentangling Attention in Deep
 Operator Learning" (arXiv 2609.04407); docs/method.md says which values are the paper's.
 
 Shapes:  N functions   m sensors   P points   d coordinates of a point
-         p latent width   h heads   c_a input channels   c_u output channels
+         p latent width   h heads   c_a, c_u channels (components) of a and of u
 JAX:     `jnp` is NumPy; `vmap(f)` applies f to each row; `grad(f)` differentiates f; `jit(f)`
          compiles it. They take *pytrees*: arrays, nested in dicts, lists and tuples as you like.
          A `key` seeds one random draw, and `split` makes more keys from it.
@@ -77,12 +78,14 @@ def init_weights(key: Array, n_in: int, n_out: int) -> Array:
 
 def init_mlp(key: Array, sizes: Sequence[int], gain: float = 1.0) -> list[Params]:
     bias_key, *keys = jax.random.split(key, len(sizes))
-    weights = map(init_weights, keys, sizes[:-1], sizes[1:])
-    first, *rest = [{"w": w, "b": jnp.zeros(w.shape[1])} for w in weights]
+    layers = []
+    for layer_key, n_in, n_out in zip(keys, sizes[:-1], sizes[1:], strict=True):
+        layers.append({"w": init_weights(layer_key, n_in, n_out), "b": jnp.zeros(n_out)})
     # With zero biases, every unit of the first layer would bend at the same place, the origin.
     # Random ones spread the bends over the inputs' range, and a gain makes them sharper.
     bias = jax.random.normal(bias_key, (sizes[1],)) / sizes[0] ** 0.5
-    return [{"w": gain * first["w"], "b": gain * bias}, *rest]
+    layers[0] = {"w": gain * layers[0]["w"], "b": gain * bias}
+    return layers
 
 
 def mlp(layers: list[Params], x: Array) -> Array:
@@ -97,13 +100,13 @@ def init_trunk(key: Array, d: int, width: int, layers: int) -> list[Params]:
 
 
 def trunk(layers: list[Params], x: Array) -> Array:  # τ: (d,) in the unit box -> (p,)
-    return mlp(layers, 2 * x - 1)
+    return mlp(layers, 2 * x - 1)  # centred, on [-1, 1]
 
 
 def dot_product(b: Array, tau: Array, bias: Array) -> Array:  # (p,), (p,), (c_u,) -> (c_u,)
-    """⟨b, τ⟩ + bias. Several outputs share out the p products."""
-    shares = jnp.array_split(b * tau, len(bias))
-    return jnp.array([share.sum() for share in shares]) + bias
+    """⟨b, τ⟩ + bias. If u has several channels, each sums its own group of the p products."""
+    groups = jnp.array_split(b * tau, len(bias))
+    return jnp.array([group.sum() for group in groups]) + bias
 
 
 def init_deeponet(key: Array, m: int, d: int, width: int, layers: int = 3) -> Params:
@@ -131,7 +134,8 @@ def deeponet(params: Params, a: Array, x: Array) -> Array:  # (m, 1), (d,) -> (1
 # The p channels are split among h heads of d_k = p / h, each with its own weights. A score is a
 # sum of d_k products: dividing by √d_k keeps it near 1, where the softmax still has a gradient.
 #
-# PDEs are often solved by such means. Burgers' exact solution is one head (examples/cole_hopf.py):
+# PDEs are often solved by such means. With a viscosity ν and initial values u₀, Burgers' exact
+# solution is one head (examples/cole_hopf.py). x and t make the query, y and Φ the key:
 #
 #     u(x, t) = Σ_y softmax(-(x - y)² / 4νt - Φ(y) / 2ν) u₀(y),    with Φ(y) = ∫₀ʸ u₀
 
@@ -142,17 +146,20 @@ def one_head(q: Array, k: Array, v: Array) -> Array:  # (n, d_k), (m, d_k), (m, 
 
 
 def one_head_fast(q: Array, k: Array, v: Array, shares: Any = 1.0) -> Array:
-    """The same, dividing by the softmax's sum last: that leaves far less to differentiate."""
-    scores = q / q.shape[1] ** 0.5 @ k.T  # (n, m)
-    largest = jax.lax.stop_gradient(scores).max(axis=1, keepdims=True)
+    """The same, but quicker to differentiate: it divides by the softmax's sum last.
+
+    Each token counts `shares` times. That is 1, unless the sensors have moved since training.
+    """
+    scores = (q / q.shape[1] ** 0.5) @ k.T  # (n, m)
+    largest = jax.lax.stop_gradient(scores).max(axis=1, keepdims=True)  # a constant, to `grad`
     weights = jnp.exp(scores - largest)  # the shift prevents overflow, and cancels below
-    # A row of ones sums the weights. With `shares`, each token counts that many times.
-    sums = jnp.inner(weights, shares * jnp.vstack([v.T, jnp.ones_like(v[:, 0])]))
+    values_and_ones = jnp.vstack([v.T, jnp.ones_like(v[:, 0])])  # the ones sum the weights
+    sums = jnp.inner(weights, shares * values_and_ones)
     return sums[:, :-1] / sums[:, -1:]
 
 
 def attention(q: Array, k: Array, v: Array, heads: int, head: Callable = one_head) -> Array:
-    """(n, p), (m, p), (m, p) -> (n, p). Each head works on its own share of the channels."""
+    """(n, p), (m, p), (m, p) -> (n, p). Apply `head` to each of h groups of the channels."""
     qs, ks, vs = (jnp.split(x, heads, axis=1) for x in (q, k, v))
     return jnp.hstack(list(map(head, qs, ks, vs)))
 
@@ -171,34 +178,36 @@ def sinusoids(x: Array, omega: Array, width: int) -> Array:  # γ: (d,), (count,
     return jnp.pad(gamma, (0, width - len(gamma)))
 
 
-Encoding = tuple[tuple[str, float], ...]  # for each coordinate, a (kind, number) that chooses ω
+# An encoding has a (kind, number) for each coordinate, which chooses its ω. To begin with, you
+# need only "waves": (("waves", 3), ("waves", 1)) has up to 3 cycles in x, and up to 1 in t.
+Encoding = tuple[tuple[str, float], ...]
 
 
 def frequencies(kind: str, number: float, count: int) -> Array:  # (count,)
     i = jnp.arange(count)
-    if kind in ("vaswani", "index"):  # the Transformer's: from 1 radian a unit down to 1e-4
-        return 1e4 ** (-i / count)
+    if kind == "waves":  # from a quarter cycle, so that x = 0 and 1 differ, to `number` cycles
+        return 2 * jnp.pi * jnp.linspace(0.25, number, count)
     if kind == "harmonics":  # 1, 2, ..., `number` whole cycles, repeated: x = 0 and 1 are alike
         return 2 * jnp.pi * (i % number + 1)
+    if kind in ("vaswani", "index"):  # the Transformer's (Vaswani et al.): from ω = 1 to 1e-4
+        return 1e4 ** (-i / count)
     if kind == "cycles":  # from 1 to `number` cycles over the domain
         return 2 * jnp.pi * jnp.linspace(1, number, count)
     if kind == "octaves":  # 1, 2, 4, ..., `number` cycles: few waves, so few of them are fast
         return 2 * jnp.pi * jnp.geomspace(1, number, min(count, math.ceil(math.log2(number)) + 1))
-    if kind == "waves":  # from a quarter cycle, so that x = 0 and 1 differ, to `number` cycles
-        return 2 * jnp.pi * jnp.linspace(0.25, number, count)
     kinds = "vaswani, harmonics, cycles, octaves or waves"
     raise ValueError(f"no encoding is called {kind!r}: use {kinds}")
 
 
 def positional_encoding(x: Array, width: int, encoding: Encoding) -> Array:
-    """γ(x): (d,) in the unit box -> (width,). The pairs share the channels; the rest are 0."""
+    """γ(x): (d,) in the unit box -> (width,). Each coordinate has its own group of channels."""
     if width < 2 * len(encoding):
         raise ValueError(f"--width must be at least {2 * len(encoding)} to hold this encoding")
     if encoding and encoding[0][0] == "index":  # x becomes its node's number in a square grid
         side = encoding[0][1]
         x = jnp.round(x[:1] * (side - 1)) * side + jnp.round(x[1:] * (side - 1))
     gamma = jnp.zeros(0, x.dtype)
-    for coordinate, (kind, number) in zip(x, encoding, strict=False):
+    for coordinate, (kind, number) in zip(x, encoding, strict=False):  # no t? Its group stays 0
         omega = frequencies(kind, number, width // (2 * len(encoding))).astype(x.dtype)
         gamma = jnp.hstack([gamma, sinusoids(coordinate, omega, 2 * len(omega))])
     return jnp.pad(gamma, (0, width - len(gamma)))
@@ -210,17 +219,21 @@ def init_tokens(embed_key: Array, ffn_key: Array, c_a: int, width: int) -> Param
 
 
 def tokenise(params: Params, a: Array, gamma: Array, extra: Any = 0.0) -> Array:
-    """(m, c_a) readings, and γ at their sensors -> (m, p). `extra` goes in before the network."""
-    return mlp(params["token_ffn"], mlp(params["embed"], a) + extra) + gamma
+    """(m, c_a) readings, and γ at their sensors -> (m, p). Variant 4 will have an `extra`."""
+    embedded = mlp(params["embed"], a) + extra  # each reading, lifted to p numbers
+    return mlp(params["token_ffn"], embedded) + gamma  # FFN: a feed-forward network, or MLP
 
 
 # 4. A DeepONet with cross-attention -----------------------------------------------------------
 #
 #     Q = (τ(x) + γ(x)) W_Q,    z = Q + Attn(Q, B W_K, B W_V),    u(x) = MLP(LN(z))
 #
-# The point asks, and the tokens B answer: that is *cross*-attention. Further blocks ask again,
-# each refining z. Points never attend to each other, so u(x) is a function of x alone, and can
-# be differentiated by it.
+# The point asks, and the tokens B answer: that is *cross*-attention. A *block* is its three
+# learned p × p matrices W; LN normalises a vector. Each further block asks again, to refine z:
+#
+#     z <- z + Attn(LN(z) W_Q, B W_K, B W_V)
+#
+# Points never attend to each other, so u(x) does not depend on which others are asked for.
 
 
 def init_layer_norm(width: int) -> Params:
@@ -238,13 +251,13 @@ def init_block(key: Array, width: int) -> Params:
     # W_K starts as a copy of W_Q. A query then scores highest the tokens that resemble it,
     # which are those near its own position: a good first guess for a PDE. W_V starts large,
     # because a mean over many values is much smaller than the query that it is added to.
-    key_q, key_v = jax.random.split(key)
-    w_q = init_weights(key_q, width, width)
-    w_v = 3 * init_weights(key_v, width, width)
+    random_keys = jax.random.split(key)  # these have nothing to do with attention's keys
+    w_q = init_weights(random_keys[0], width, width)
+    w_v = 3 * init_weights(random_keys[1], width, width)
     return {"q": w_q, "k": w_q, "v": w_v, "norm": init_layer_norm(width)}
 
 
-def init_cross_attention(keys: Array, width: int) -> list[Params]:  # a block for each key
+def init_cross_attention(keys: Array, width: int) -> list[Params]:  # one for each random key
     blocks = [init_block(key, width) for key in keys]
     del blocks[0]["norm"]  # the first block takes its query as it comes
     return blocks
@@ -261,10 +274,11 @@ def cross_attention(
     """One point's vector z, (p,), reads the tokens' keys and values, once in each block."""
     for i, (block, (k, v)) in enumerate(zip(blocks, keys_values, strict=True)):
         if i == 0:  # the paper's block adds what it reads to the projected query, not to z
-            q = z = z @ block["q"]
+            q = z @ block["q"]
+            z = q
         else:
             q = layer_norm(block["norm"], z) @ block["q"]
-        z = z + attention(q[None], k, v, heads, head)[0]
+        z = z + attention(q[None], k, v, heads, head)[0]  # n = 1 query
     return z
 
 
@@ -292,10 +306,13 @@ def init_attention_deeponet(key: Array, d: int, width: int, depth: int = 1) -> P
 def attention_deeponet(params: Params, a: Array, x: Array, sensors: Array, heads: int = 2) -> Array:
     """Variant 2, whole: (m, 1) readings at (m, ·) sensors, and a point (d,) -> (1,)."""
     tau = trunk(params["trunk"], x)
-    omega = 2 * jnp.pi * jnp.linspace(0.25, 3, len(tau) // (2 * max(len(x), sensors.shape[1])))
+    d = max(len(x), sensors.shape[1])
+    omega = 2 * jnp.pi * jnp.linspace(0.25, 3, len(tau) // (2 * d))  # "waves", up to 3 cycles
     gamma = partial(sinusoids, omega=omega, width=len(tau))
-    keys_values = keys_and_values(params["cross"], tokenise(params, a, jax.vmap(gamma)(sensors)))
-    return read_out(params, cross_attention(params["cross"], tau + gamma(x), keys_values, heads))
+    tokens = tokenise(params, a, jax.vmap(gamma)(sensors))
+    keys_values = keys_and_values(params["cross"], tokens)
+    z = cross_attention(params["cross"], tau + gamma(x), keys_values, heads)
+    return read_out(params, z)
 
 
 # 5. The five variants -------------------------------------------------------------------------
@@ -336,7 +353,12 @@ def setting(text: str, *choices: object, default: Any = MISSING) -> Any:
 
 
 @dataclass(frozen=True)
-class Config:  # A saved file that lacks a setting gets its default, so no default may ever change.
+class Config:
+    """The defaults serve `first_run`, and saved files that lack a setting, so they never change.
+
+    The command line starts from `PRESETS` instead.
+    """
+
     pde: str = setting("the problem", "dr", "burgers", "poisson", default="dr")
     variant: int = setting("the architecture; 1 is the classical DeepONet", *VARIANTS, default=2)
     loss: str = setting("what to learn from", "data", "physics", "both", default="data")
@@ -345,10 +367,9 @@ class Config:  # A saved file that lacks a setting gets its default, so no defau
     width: int = setting("the latent width p", default=32)
     heads: int = setting("attention heads h; must divide the width", default=2)
     layers: int = setting("layers in the trunk, and in the branch", default=3)
-    encoding: str = setting(
-        "the positional encodings", "paper", "aligned", "tuned", default="tuned"
-    )
+    encoding: str = setting("positional encodings", "paper", "aligned", "tuned", default="tuned")
     max_cycles: int = setting("cycles over the domain of an encoding's fastest wave", default=3)
+    # Training: sections 8 and 9.
     train_functions: int = setting("input functions in the training set", default=5000)
     functions: int = setting("functions drawn at each step", default=8)
     points: int = setting("points drawn for each of those functions", default=48)
@@ -356,6 +377,7 @@ class Config:  # A saved file that lacks a setting gets its default, so no defau
     optimizer: str = setting("the optimiser", "adam", "muon", "gauss-newton", default="muon")
     learning_rate: float = setting("the peak learning rate", default=4e-3)
     condition_weight: float = setting("weight of the initial and boundary terms", default=1.0)
+    # Skip the rest on a first reading.
     finish_share: float = setting("gauss-newton: its share of the steps, after Muon", default=0.2)
     finish_functions: int = setting("gauss-newton: functions at each step", default=32)
     finish_points: int = setting("gauss-newton: points for each of those", default=8)
@@ -363,7 +385,9 @@ class Config:  # A saved file that lacks a setting gets its default, so no defau
     finish_momentum: float = setting("gauss-newton: the momentum, below 1", default=0.99)
     damping: float = setting("gauss-newton: the damping, relative to the kernel", default=1e-5)
     labelled: int = setting("with --loss both: functions that have a solution", default=20)
-    placement: str = setting("of the encoding, by the token FFN", "after", "both", default="after")
+    placement: str = setting(
+        "add the encoding after the tokens' MLP, or before it too", "after", "both", default="after"
+    )
     boundary: str = setting("poisson's: learned, or built in", "soft", "exact", default="soft")
     init: str = setting(
         "initial values; `run` may rescale them", "plain", "balanced", default="plain"
@@ -382,16 +406,17 @@ class Problem:
     query_encoding: Encoding
     input_channels: int = 1
     output_channels: int = 1
-    residual: Mismatch | None = None  # the PDE; only the physics loss needs it
+    residual: Mismatch | None = None  # the PDE, as in section 7; for the physics loss only
     conditions: Mapping[str, Mismatch] = field(default_factory=dict)  # initial, boundary, ...
+    # Skip the rest on a first reading. docs/usage.md has those for a problem of your own.
     constrain: Callable | None = None  # (output, a, point) -> u: builds a condition in exactly
-    output_scale: Any = 1.0  # the rough size of u, or of each channel: physics sees no solutions
+    output_scale: Any = 1.0  # u's rough size, since the physics loss has no solutions to measure
     readout_norm: bool = True  # an LN before the last MLP
     coordinates: Sequence[str] = ("x", "y", "z")  # names, for figures
-    output_offset: Any = 0.0  # the level around which u varies by that much
+    output_offset: Any = 0.0  # u's rough mean
     weights: Mapping[str, float] = field(default_factory=dict)  # of conditions, by name
     unit_free: bool = True  # divide each mismatch by its typical size; the paper does not
-    columns: Mapping[str, Any] = field(default_factory=dict)  # a table's names, kept for its reader
+    columns: Mapping[str, Any] = field(default_factory=dict)  # of the CSV tables it came from
     trained_sensors: np.ndarray | None = None  # these two are set by `with_sensors`
     shares: Any = 1.0
 
@@ -454,13 +479,14 @@ def encode(params: Params, config: Config, problem: Problem, a: Array) -> Any:
     if not parts.tokens:
         return b
     gamma = sensor_encodings(problem, config.width, a.dtype)
-    tokens = tokenise(params, a, gamma, b + gamma if config.placement == "both" else b)
+    extra = b + gamma if config.placement == "both" else b  # b is 0, except in variant 4
+    tokens = tokenise(params, a, gamma, extra)
     if parts.self_attention:
         head = partial(one_head_fast, shares=problem.shares)
         tokens = self_attention(params["self"], tokens, config.heads, head)
     if parts.cross_attention:
         return keys_and_values(params["cross"], tokens)
-    return (problem.shares * tokens.T).mean(axis=1)
+    return (problem.shares * tokens.T).mean(axis=1)  # variant 3: the mean token
 
 
 def decode(params: Params, config: Config, problem: Problem, context: Any, x: Array) -> Array:
@@ -473,22 +499,27 @@ def decode(params: Params, config: Config, problem: Problem, context: Any, x: Ar
     return read_out(params, cross_attention(params["cross"], z, context, config.heads, head))
 
 
-@jax.tree_util.register_dataclass  # `jit` and `grad` see the parameters; the rest is constant
+# 6. A model, in physical units ----------------------------------------------------------------
+#
+# `encode` and `decode` work on standardised numbers. A `Model` adds the scales that lead there
+# and back. It is a pytree: `jit` and `grad` see its parameters, and take the "static" fields
+# as constants.
+
+
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Model:
-    """The parameters, with the scales that lead from physical units to theirs."""
-
     params: Params
     config: Config = field(metadata={"static": True})
     problem: Problem = field(metadata={"static": True})
     a_scale: Scale = field(metadata={"static": True})
     x_scale: Scale = field(metadata={"static": True})  # the problem's box <-> the unit box
     u_scale: Scale = field(metadata={"static": True})
-    units: tuple = field(default=(), metadata={"static": True})  # (term, its typical sizes) pairs
+    units: tuple = field(default=(), metadata={"static": True})  # of the loss: see `mismatches`
 
 
 def network(model: Model, a: Array) -> Field:
-    """Encode a once, and return u as a function of one point. All three are standardised."""
+    """Encode a once, and return u as a function of one point. a, x and u are standardised."""
     params, config, problem = model.params, model.config, model.problem
     dtype = params["trunk"][0]["w"].dtype
     context = encode(params, config, problem, a.astype(dtype))
@@ -513,7 +544,7 @@ def solution(model: Model, a: Array) -> Field:
 @jax.jit
 @jax.default_matmul_precision("highest")  # a GPU's default keeps only about three digits
 def apply(model: Model, a: Array, points: Array) -> Array:
-    """(m, c_a), (P, d) -> (P, c_u). Pure and differentiable; chunks of points bound its memory."""
+    """(m, c_a), (P, d) -> (P, c_u): `solution` at each point, in chunks to save memory."""
     c_a, d = model.problem.input_channels, model.problem.box.shape[1]
     if a.shape[1:] != (c_a,) or points.shape[1:] != (d,):
         raise ValueError(f"apply takes (m, {c_a}) and (P, {d}), not {a.shape} and {points.shape}")
@@ -522,12 +553,13 @@ def apply(model: Model, a: Array, points: Array) -> Array:
     return jax.lax.map(u, points, batch_size=1 + 2**22 // numbers_per_point)
 
 
-# 6. The three problems ------------------------------------------------------------------------
+# 7. The three problems ------------------------------------------------------------------------
 #
 # A residual is the PDE with all terms moved to one side, so it is zero for the true solution.
 # A condition is written likewise; it is handed a random point, and moves it to where it applies.
-# Both take any function u, whose derivatives come from automatic differentiation. A point has
-# only d coordinates, so forward mode, at one pass for each derivative, is the cheap way.
+# Both take any function u, whose derivatives come from automatic differentiation. `linearize`
+# gives a function's value, and a map from a direction to the derivative along it. Each use of
+# that map costs a pass through the network ("forward mode"), which is cheap when d is small.
 
 UNIT_SQUARE = np.array([[0.0, 0.0], [1.0, 1.0]])
 
@@ -537,12 +569,12 @@ def derivatives(u: "Field", point: Array) -> tuple[Array, list[Array], list[Arra
     axes = jnp.eye(len(point), dtype=point.dtype)
 
     def slopes(x: Array) -> tuple[list[Array], Array]:
-        value, along = jax.linearize(u, x)  # along(v) is u's derivative in the direction v
-        return [along(axis) for axis in axes], value
+        value, u_along = jax.linearize(u, x)
+        return [u_along(axis) for axis in axes], value
 
     # Linearising again gives the slopes' own slopes. Of those along axis i, we want the i-th.
-    first, along, value = jax.linearize(slopes, point, has_aux=True)
-    second = [along(axis)[i] for i, axis in enumerate(axes)]
+    first, slopes_along, value = jax.linearize(slopes, point, has_aux=True)  # aux: value, as it is
+    second = [slopes_along(axis)[i] for i, axis in enumerate(axes)]
     return value, first, second
 
 
@@ -555,7 +587,7 @@ def interpolate(grid: Array, point: Array) -> Array:
 def diffusion_reaction(config: Config) -> Problem:
     """u_t = 0.01 u_xx + 0.01 u² + f(x),  with u = 0 at t = 0, x = 0 and x = 1.  The input is f."""
     # The solver takes f to be a spline between the sensors. The residual must see the same f.
-    spline = solvers.spline_matrix(100, np.linspace(0, 1, 16 * 99 + 1))
+    spline = solvers.spline_matrix(100, np.linspace(0, 1, 16 * 99 + 1))  # to a 16× finer grid
 
     def residual(field: Field, a: Array, point: Array) -> Array:
         u, (_, u_t), (u_xx, _) = derivatives(field, point)
@@ -568,12 +600,12 @@ def diffusion_reaction(config: Config) -> Problem:
     def boundary(u: Field, a: Array, point: Array) -> Array:
         return u(point.at[0].set(jnp.round(point[0])))  # the nearer end
 
-    tuned = (("waves", config.max_cycles), ("waves", 1))
+    tuned = (("waves", config.max_cycles), ("waves", 1))  # ours; the others are the paper's
     query = tuned if config.encoding == "tuned" else (("vaswani", 1),) * 2
     return Problem(
         sensors=unit_grid(100),
         box=UNIT_SQUARE,
-        token_encoding=query[:1] if config.encoding == "paper" else query,  # t's channels stay 0
+        token_encoding=query[:1] if config.encoding == "paper" else query,  # [:1]: no group for t
         query_encoding=query,
         residual=residual,
         conditions={"initial": initial, "boundary": boundary},
@@ -649,7 +681,7 @@ def poisson(config: Config) -> Problem:
     )
 
 
-# 7. The two losses ----------------------------------------------------------------------------
+# 8. The two losses ----------------------------------------------------------------------------
 #
 #     data:     mean (u - reference)²
 #     physics:  mean residual²  +  mean condition², for each condition
@@ -669,7 +701,8 @@ def physics_mismatches(
 ) -> dict[str, Array]:
     """The residual at the first `count` points, and each condition at the rest."""
 
-    def at(mismatch: Mismatch, points: Array) -> Array:  # (P, its equations, from a list or not)
+    def at(mismatch: Mismatch, points: Array) -> Array:  # (P, d) -> (P, equations)
+        # A system of PDEs may return a list, which `ravel_pytree` makes into one vector.
         return jax.vmap(lambda point: ravel_pytree(mismatch(u, a, point))[0])(points)
 
     terms = {name: at(condition, points[count:]) for name, condition in conditions.items()}
@@ -690,19 +723,19 @@ def mismatches(model: Model, data: Data, i: Array, key: Array, count: int) -> di
     """Those of function i, at `count` random points. `data` is standardised."""
     problem = model.problem
     terms: dict[str, Array] = {}
-    if model.config.loss != "physics":  # at points where a solution is known
-        k = i % len(data.values)
+    if model.config.loss in ("data", "both"):  # at points where a solution is known
+        k = i % len(data.values)  # with both losses, only the first few functions have one
         j = jax.random.randint(key, (count,), 0, data.values.shape[1])
         points = data.points[j] if data.points.ndim == 2 else data.points[k, j]
         terms |= data_mismatches(network(model, data.inputs[k]), points, data.values[k, j])
-    if model.config.loss != "data":  # anywhere in the domain
+    if model.config.loss in ("physics", "both"):  # anywhere in the domain
         few = max(1, count // 4)  # an edge needs fewer points than the interior
         points = jax.random.uniform(key, (count + few, problem.box.shape[1]))
         points = unit_box(problem.box).restore(points)
         a = model.a_scale.restore(data.inputs[i])
         u = solution(model, a)
         terms |= physics_mismatches(u, a, problem.residual, problem.conditions, points, count)
-    # Terms in different units cannot be added, so each is divided by its typical size.
+    # Terms in different units cannot be added: a `unit_free` problem divides each by its size.
     return terms | {name: terms[name] / np.array(size) for name, size in model.units}
 
 
@@ -719,11 +752,12 @@ def batch_loss(model: Model, data: Data, key: Array, first: int = 0) -> tuple[Ar
 
     keys = jax.random.split(key, model.config.functions + 1)
     drawn = jax.random.randint(keys[0], (model.config.functions,), first, len(data.inputs))
-    terms = jax.tree.map(jnp.mean, jax.vmap(one_function)(drawn, keys[1:]))
+    by_function = jax.vmap(one_function)(drawn, keys[1:])
+    terms = {name: values.mean() for name, values in by_function.items()}
     return jnp.array([weight(model, name) * terms[name] for name in terms]).sum(), terms
 
 
-# 8. Training, scoring, and a first run --------------------------------------------------------
+# 9. Training, scoring, and a first run --------------------------------------------------------
 #
 # One compiled call takes many steps of gradient descent. A step's randomness depends only on
 # the seed and the step's number, so a run that is stopped and resumed ends on the same
@@ -739,7 +773,7 @@ class State(NamedTuple):
 
 
 def descent_steps(config: Config) -> int:
-    """All of the steps, unless section 9 is to take the last ones."""
+    """All of the steps, unless section 10 is to take the last ones."""
     share = config.finish_share if config.optimizer == "gauss-newton" else 0
     return config.steps - int(share * config.steps)
 
@@ -749,8 +783,8 @@ def make_optimizer(config: Config) -> optax.GradientTransformation:
         done = (step + 0.5) / descent_steps(config)
         return config.learning_rate * jnp.minimum(done / 0.02, 1) * (1 - done) ** 2
 
-    # Adam rescales each weight's update by itself. Muon rescales each matrix's as a whole, so
-    # that all of its directions learn at the same pace.
+    # Both keep running means ("moments") of the gradients. Adam scales each weight's update
+    # separately; Muon scales a whole matrix's, so that all its directions learn at the same pace.
     update = optax.adam(rate) if config.optimizer == "adam" else optax.contrib.muon(rate, beta=0.98)
     return optax.chain(optax.clip_by_global_norm(1.0), update)
 
@@ -759,7 +793,7 @@ def init_state(model: Model, data: Data, key: Array) -> State:
     _, terms = jax.eval_shape(batch_loss, model, data, key)  # only to learn the terms' names
     history = {name: jnp.zeros(model.config.steps) for name in terms}
     moments = make_optimizer(model.config).init(model)
-    if model.config.optimizer == "gauss-newton":  # section 9 adds a velocity, and a spare model
+    if model.config.optimizer == "gauss-newton":  # section 10 adds a velocity, and a spare model
         moments = (moments, jax.tree.map(jnp.zeros_like, model), model)
     return State(model, moments, jnp.array(0), history)
 
@@ -776,12 +810,12 @@ def descend(state: State, data: Data, key: Array, stop: int) -> State:
 
     def take_step(state: State) -> State:
         model, moments, step, _ = state
-        step_key = jax.random.fold_in(key, step)
-        grads, terms = jax.grad(batch_loss, has_aux=True)(model, data, step_key)
+        step_key = jax.random.fold_in(key, step)  # a key for this step alone
+        grads, terms = jax.grad(batch_loss, has_aux=True)(model, data, step_key)  # of the total
         updates, moments = make_optimizer(model.config).update(grads, moments, model)
         return advance(state, optax.apply_updates(model, updates), moments, terms)
 
-    return jax.lax.while_loop(lambda state: state.step < stop, take_step, state)
+    return jax.lax.while_loop(lambda state: state.step < stop, take_step, state)  # a jitted while
 
 
 def relative_errors(predicted: np.ndarray, reference: np.ndarray) -> np.ndarray:
@@ -795,22 +829,25 @@ def relative_errors(predicted: np.ndarray, reference: np.ndarray) -> np.ndarray:
 
 
 def first_run(steps: int = 2000) -> float:
-    """Learn diffusion-reaction from its PDE alone, and return the mean held-out error."""
+    """Learn diffusion-reaction from its PDE alone, and return the mean held-out error.
+
+    python -c "import deeponet_attention as da; print(da.first_run())"
+    """
     config = Config(loss="physics", points=16, steps=steps)
     problem = diffusion_reaction(config)
     init_key, key = jax.random.split(jax.random.key(0))
     as_is = Scale((0.0,), (1.0,))  # this problem's numbers are near 1 already
     model = Model(init_params(init_key, config, problem), config, problem, as_is, as_is, as_is)
 
-    data = Data(*solvers.data_set("dr", stream=0, count=1000, solved=False))
+    data = Data(*solvers.data_set("dr", stream=0, count=1000, solved=False))  # inputs only
     model = descend(init_state(model, data, key), data, key, steps).model
 
-    inputs, points, values = solvers.data_set("dr", stream=1, count=20)
+    inputs, points, values = solvers.data_set("dr", stream=1, count=20)  # other functions
     predicted = np.array([apply(model, a, points) for a in inputs])
     return relative_errors(predicted, values).mean()
 
 
-# 9. Optional: a Gauss–Newton finish -----------------------------------------------------------
+# 10. Optional: a Gauss–Newton finish ----------------------------------------------------------
 #
 # Gradient descent crawls once the error is small. But a batch's loss is a sum of n squares, ‖r‖²,
 # and near the weights w, r is nearly linear:  r(w - φ) ≈ r - J φ.  So solve J φ = r. With far
@@ -832,8 +869,10 @@ def gauss_newton(jacobian: Array, r: Array, guess: Array, damping: float) -> Arr
 
 
 def movable(model: Model) -> Params:
-    """Each row of J would cost a pass back through every token, so how they are made stays put."""
-    fixed = ["embed", "token_ffn"] + ["self"] * (len(model.problem.sensors) > 256)
+    """The weights to finish. For the rest, each row of J would cost a pass through every token."""
+    fixed = ["embed", "token_ffn"]
+    if len(model.problem.sensors) > 256:
+        fixed.append("self")
     return {name: part for name, part in model.params.items() if name not in fixed}
 
 
@@ -849,7 +888,7 @@ def linearise(model: Model, data: Data, term: str, drawn: Array, key: Array) -> 
 
     def at_one_point(w: Array, i: Array, key: Array) -> Array:
         r = mismatches(with_weights(model, w), data, i, key, 1)[term].ravel()
-        # Several channels make one row: a sum with random signs has their mean square.
+        # Several channels make one row: summed with random signs, their squares add, on average.
         signs = jax.random.rademacher(jax.random.fold_in(key, 1), r.shape) if r.size > 1 else 1
         return jnp.sum(signs * r) / (len(drawn) * count) ** 0.5
 
@@ -880,49 +919,10 @@ def finishing_step(state: State, data: Data, key: Array, functions: int) -> Stat
     return advance(state, model, (moments, with_weights(velocity, phi), spare), terms)
 
 
-@jax.jit
-@jax.default_matmul_precision("highest")
-def finish(state: State, data: Data, key: Array, stop: int) -> State:
-    """Take Gauss–Newton steps until `state.step` reaches `stop`."""
-    config = state.model.config
-    moments, velocity, spare = state.optimizer
-    spare = optax.tree.where(state.step <= descent_steps(config), state.model, spare)  # Muon's last
-    state = state._replace(optimizer=(moments, velocity, spare))
-
-    # The finish may blow up, or fit noise. So it never sees the last twentieth of the functions,
-    # and unless it beats Muon's model on those, that model is the result.
-    seen = max(1, len(data.inputs) * 19 // 20)
-    take_step = partial(finishing_step, data=data, key=key, functions=seen)
-    state = jax.lax.while_loop(lambda state: state.step < stop, take_step, state)
-
-    def unseen_loss(model: Model) -> Array:
-        first = min(seen, len(data.inputs) - 1)
-        keys = jax.random.split(key, 32)
-        return jax.lax.map(lambda key: batch_loss(model, data, key, first)[0], keys).mean()
-
-    def better(model: Model) -> Model:
-        return optax.tree.where(unseen_loss(model) < unseen_loss(spare), model, spare)
-
-    model = jax.lax.cond(state.step == config.steps, better, lambda model: model, state.model)
-    return state._replace(model=model)
-
-
-def descend_and_finish(state: State, data: Data, key: Array, stop: int) -> State:
-    """Take steps until `state.step` reaches `stop`, each of the kind that the config asks for."""
-    config = state.model.config
-    if config.optimizer != "gauss-newton":
-        return descend(state, data, key, stop)
-    moments, velocity, spare = state.optimizer
-    switch = jnp.minimum(stop, descent_steps(config))
-    state = descend(state._replace(optimizer=moments), data, key, switch)
-    return finish(state._replace(optimizer=(state.optimizer, velocity, spare)), data, key, stop)
-
-
 # ==============================================================================================
 # The tutorial ends here. What follows runs it: presets, data, checkpoints and the command line.
 # ==============================================================================================
 
-train = jax.jit(descend_and_finish)  # as one program, which takes more memory to compile
 FORMAT = 2  # of checkpoints and of result.json. Format 1 has fewer settings and results.
 BENCHMARKS = {"dr": diffusion_reaction, "burgers": burgers, "poisson": poisson}
 DEFAULTS: dict[str, Any] = dict(pde="dr", variant=2, loss="data", depth=1, preset="cpu")
@@ -1003,6 +1003,9 @@ def configure(**settings: Any) -> Config:
     if config.depth > 1 and not VARIANTS[config.variant].cross_attention:
         raise ValueError(f"variant {config.variant} has no cross-attention: leave --depth at 1")
     return config
+
+
+# Tasks, their arrays, and predictions ---------------------------------------------------------
 
 
 class Task(NamedTuple):
@@ -1109,6 +1112,9 @@ def predict(model: Model, inputs: Any, points: Any, sensors: Any = None) -> np.n
     return u[..., 0] if np.ndim(inputs) == 2 and u.shape[-1] == 1 else u
 
 
+# The model and the data that a run starts from ------------------------------------------------
+
+
 def _fit_scale(x: np.ndarray) -> Scale:
     """Each channel's mean and standard deviation, taken a function at a time to spare memory."""
     mean = x.mean(axis=(0, 1), dtype=np.float64)
@@ -1207,6 +1213,9 @@ def _typical_sizes(problem: Problem, inputs: np.ndarray) -> dict[str, list[float
         terms = jax.device_get(jax.jit(jax.vmap(probe))(a, draw.random((count, d)), *waves))
     squares = {name: np.ma.masked_invalid(r[:, 0] ** 2) for name, r in terms.items()}
     return {name: np.sqrt(x.mean(axis=0).filled(0)).tolist() for name, x in squares.items()}
+
+
+# Messages and checkpoints ---------------------------------------------------------------------
 
 
 def say(text: str) -> None:
@@ -1331,17 +1340,16 @@ def load(path: str | Path, problem: Problem | None = None) -> Model:
     return Model(params, config, problem, a_scale, x_scale, u_scale, meta["units"])
 
 
+# Checks that come before the work -------------------------------------------------------------
+
+
 def _check_problem(config: Config, problem: Problem) -> None:
     box = _as_array("box", problem.box, 2, "d").astype(float)
-    sensors = _as_array("sensors", problem.sensors, "m", "d_s")
+    _as_array("sensors", problem.sensors, "m", "d_s")
     if (box[1] < box[0]).any():
         raise ValueError("the box's rows must be its lower corner, then its upper one")
     if config.width < problem.output_channels:
         raise ValueError(f"--width must be at least the {problem.output_channels} output channels")
-    by_index = "index" in dict(problem.token_encoding)
-    encoded = 2 if by_index else len(problem.token_encoding)
-    if VARIANTS[config.variant].tokens and (sensors != sensors[0])[:, encoded:].any():
-        _warn(f"token_encoding covers {encoded} of the sensors' {sensors.shape[1]} coordinates")
     if config.loss == "data":
         return
     if problem.residual is None:
@@ -1448,6 +1456,10 @@ def _plan(config: Config, task: Task | None, start: Model | None) -> _Job:
     if start:
         _check_problem(config, problem := _continued(problem, start))
     check_size(config, problem)
+    sensors = problem.sensors
+    encoded = 2 if "index" in dict(problem.token_encoding) else len(problem.token_encoding)
+    if VARIANTS[config.variant].tokens and (sensors != sensors[0])[:, encoded:].any():
+        _warn(f"token_encoding covers {encoded} of the sensors' {sensors.shape[1]} coordinates")
     if task and (config.loss != "data" or problem.constrain):
         if config.loss == "data":
             problem = replace(problem, residual=lambda u, a, point: 0 * point, conditions={})
@@ -1492,6 +1504,9 @@ def _make_writable(folder: Path) -> None:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise ValueError(f"cannot write to {folder} ({error.strerror}): change --out") from error
+
+
+# Scores, and yardsticks that need no network --------------------------------------------------
 
 
 def least_squares(train: Data, test: Data) -> np.ndarray | None:
@@ -1571,6 +1586,50 @@ def _score(model: Model, test: Data) -> dict[str, Any]:
     }
 
 
+# Training, with guards and progress lines -----------------------------------------------------
+
+
+@jax.jit
+@jax.default_matmul_precision("highest")
+def finish(state: State, data: Data, key: Array, stop: int) -> State:
+    """Take Gauss–Newton steps until `state.step` reaches `stop`."""
+    config = state.model.config
+    moments, velocity, spare = state.optimizer
+    spare = optax.tree.where(state.step <= descent_steps(config), state.model, spare)  # Muon's last
+    state = state._replace(optimizer=(moments, velocity, spare))
+
+    # The finish may blow up, or fit noise. So it never sees the last twentieth of the functions,
+    # and unless it beats Muon's model on those, that model is the result.
+    seen = max(1, len(data.inputs) * 19 // 20)
+    take_step = partial(finishing_step, data=data, key=key, functions=seen)
+    state = jax.lax.while_loop(lambda state: state.step < stop, take_step, state)
+
+    def unseen_loss(model: Model) -> Array:
+        first = min(seen, len(data.inputs) - 1)
+        keys = jax.random.split(key, 32)
+        return jax.lax.map(lambda key: batch_loss(model, data, key, first)[0], keys).mean()
+
+    def better(model: Model) -> Model:
+        return optax.tree.where(unseen_loss(model) < unseen_loss(spare), model, spare)
+
+    model = jax.lax.cond(state.step == config.steps, better, lambda model: model, state.model)
+    return state._replace(model=model)
+
+
+def descend_and_finish(state: State, data: Data, key: Array, stop: int) -> State:
+    """Take steps until `state.step` reaches `stop`, each of the kind that the config asks for."""
+    config = state.model.config
+    if config.optimizer != "gauss-newton":
+        return descend(state, data, key, stop)
+    moments, velocity, spare = state.optimizer
+    switch = jnp.minimum(stop, descent_steps(config))
+    state = descend(state._replace(optimizer=moments), data, key, switch)
+    return finish(state._replace(optimizer=(state.optimizer, velocity, spare)), data, key, stop)
+
+
+train = jax.jit(descend_and_finish)  # as one program, which takes more memory to compile
+
+
 def _check_finite(state: State) -> None:
     history = jax.device_get(state.history)
     finite = np.isfinite(list(history.values()))  # (terms, steps)
@@ -1632,6 +1691,9 @@ def _train_aloud(
     if switch < steps and optax.tree.allclose(state.model, state.optimizer[2], rtol=0, atol=0):
         say("the finish did not help, so Muon's model is kept: try --optimizer muon")
     return state
+
+
+# Runs, and their files ------------------------------------------------------------------------
 
 
 def _run(job: _Job, seed: int, path: Path | None, every: int) -> tuple[Model, dict[str, Any]]:
@@ -1825,6 +1887,9 @@ def run_seeds(
     if "least_squares_error" in result:
         say(f"  linear least squares, no network {result['least_squares_error']:.2e}")
     return result
+
+
+# The command line -----------------------------------------------------------------------------
 
 
 class _Parser(argparse.ArgumentParser):

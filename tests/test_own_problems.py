@@ -114,8 +114,12 @@ def test_what_is_suspect_is_said(capsys, tmp_path):
     assert "values of training function 7" in capsys.readouterr().err
     da.run(quick(learning_rate=9), task=decay())
     assert "worse than the mean solution" in capsys.readouterr().out
-    da._check_problem(quick(variant=2), replace(task.problem, sensors=da.unit_grid(2, 2)))
-    assert "covers 1 of the sensors' 2" in capsys.readouterr().err
+    on_a_square = replace(task.problem, sensors=da.unit_grid(2, 2))
+    arrays = (data._replace(inputs=np.tile(data.inputs, (1, 4, 1))) for data in decay()[1:])
+    task = da.Task(on_a_square, *arrays)
+    start, _ = da._prepare(quick(variant=2), task, jax.random.key(0))
+    da._plan(quick(variant=2), task, start)
+    assert capsys.readouterr().err.count("covers 1 of the sensors' 2") == 1
     with pytest.raises(ValueError, match="at least 6"):
         da.positional_encoding(jnp.ones(3), 4, WAVES * 3)
     with pytest.raises(ValueError, match="transposed"):
