@@ -78,14 +78,12 @@ def init_weights(key: Array, n_in: int, n_out: int) -> Array:
 
 def init_mlp(key: Array, sizes: Sequence[int], gain: float = 1.0) -> list[Params]:
     bias_key, *keys = jax.random.split(key, len(sizes))
-    layers = []
-    for layer_key, n_in, n_out in zip(keys, sizes[:-1], sizes[1:], strict=True):
-        layers.append({"w": init_weights(layer_key, n_in, n_out), "b": jnp.zeros(n_out)})
+    weights = map(init_weights, keys, sizes[:-1], sizes[1:])
+    first, *rest = [{"w": w, "b": jnp.zeros(w.shape[1])} for w in weights]
     # With zero biases, every unit of the first layer would bend at the same place, the origin.
     # Random ones spread the bends over the inputs' range, and a gain makes them sharper.
     bias = jax.random.normal(bias_key, (sizes[1],)) / sizes[0] ** 0.5
-    layers[0] = {"w": gain * layers[0]["w"], "b": gain * bias}
-    return layers
+    return [{"w": gain * first["w"], "b": gain * bias}, *rest]
 
 
 def mlp(layers: list[Params], x: Array) -> Array:
@@ -146,15 +144,13 @@ def one_head(q: Array, k: Array, v: Array) -> Array:  # (n, d_k), (m, d_k), (m, 
 
 
 def one_head_fast(q: Array, k: Array, v: Array, shares: Any = 1.0) -> Array:
-    """The same, but quicker to differentiate: it divides by the softmax's sum last.
-
-    Each token counts `shares` times. That is 1, unless the sensors have moved since training.
-    """
+    """The same, but quicker to differentiate: it divides by the softmax's sum last."""
     scores = (q / q.shape[1] ** 0.5) @ k.T  # (n, m)
     largest = jax.lax.stop_gradient(scores).max(axis=1, keepdims=True)  # a constant, to `grad`
     weights = jnp.exp(scores - largest)  # the shift prevents overflow, and cancels below
-    values_and_ones = jnp.vstack([v.T, jnp.ones_like(v[:, 0])])  # the ones sum the weights
-    sums = jnp.inner(weights, shares * values_and_ones)
+    # A row of ones, under the values, sums the weights. Each token counts `shares` times:
+    # that is 1, unless the sensors have moved since training.
+    sums = jnp.inner(weights, shares * jnp.vstack([v.T, jnp.ones_like(v[:, 0])]))
     return sums[:, :-1] / sums[:, -1:]
 
 
@@ -274,8 +270,7 @@ def cross_attention(
     """One point's vector z, (p,), reads the tokens' keys and values, once in each block."""
     for i, (block, (k, v)) in enumerate(zip(blocks, keys_values, strict=True)):
         if i == 0:  # the paper's block adds what it reads to the projected query, not to z
-            q = z @ block["q"]
-            z = q
+            q = z = z @ block["q"]
         else:
             q = layer_norm(block["norm"], z) @ block["q"]
         z = z + attention(q[None], k, v, heads, head)[0]  # n = 1 query
@@ -311,8 +306,7 @@ def attention_deeponet(params: Params, a: Array, x: Array, sensors: Array, heads
     gamma = partial(sinusoids, omega=omega, width=len(tau))
     tokens = tokenise(params, a, jax.vmap(gamma)(sensors))
     keys_values = keys_and_values(params["cross"], tokens)
-    z = cross_attention(params["cross"], tau + gamma(x), keys_values, heads)
-    return read_out(params, z)
+    return read_out(params, cross_attention(params["cross"], tau + gamma(x), keys_values, heads))
 
 
 # 5. The five variants -------------------------------------------------------------------------

@@ -6,7 +6,7 @@ Those that have no marks are printed. The study's tables are named with their op
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import product, starmap
 from pathlib import Path
@@ -183,32 +183,35 @@ def headline(records: list[Record], benchmark: list[Record]) -> str:
     return table(head, starmap(row, PAIRS))
 
 
-def claims_table(checks: list[Check]) -> str:
-    def claim_row(number: int, text: str) -> list[object]:
-        own = [check for check in checks if check.claim == number]
-        ratios = [check.estimate[0] for check in own if check.estimate]
-        measured = ", ".join(f"{ratio:.2f}" for ratio in ratios)
-        measured = f"{min(ratios):.2f} to {max(ratios):.2f}" if len(ratios) > 6 else measured
-        counts = [sum(c.verdict == v for c in own) for v in (verdicts.HOLDS, verdicts.FAILS)]
-        tally = "{} for, {} against, of {}".format(*counts, len(own))
-        tally = tally if own[0].tested else "on a CPU"
-        return [number, text, f"**{verdicts.verdict(own)}**", f"{measured or '–'} ({tally})"]
-
-    rows = starmap(claim_row, verdicts.CLAIMS.items())
-    return table("Claim | The paper says | Verdict | Our ratios", rows)
+def judgement(checks: list[Check]) -> str:
+    """One claim's verdict, its ratios, and how they divide."""
+    ratios = [f"{check.estimate[0]:.2f}" for check in checks if check.estimate]
+    if len(ratios) > 6:
+        ratios = [f"{min(ratios, key=float)} to {max(ratios, key=float)}"]
+    words = {verdicts.HOLDS: "for", verdicts.FAILS: "against", verdicts.OPEN: "unclear"}
+    sides = Counter(words.get(c.verdict, "on a CPU") if c.estimate else "not run" for c in checks)
+    order = [*words.values(), "on a CPU", "not run"]
+    tally = ", ".join(f"{sides[word]} {word}" for word in order if sides[word])
+    return f"**{verdicts.verdict(checks)}**: {', '.join(ratios) or '–'} ({tally})"
 
 
 def study_tables(records: list[Record]) -> dict[str, str]:
     benchmark = read(HERE / "benchmark.json")
     tables = control_tables(records, benchmark)
+    head = "Claim | The paper says"
+    claims = {number: [number, text] for number, text in verdicts.CLAIMS.items()}
     for optimizer in verdicts.OPTIMISERS:
         own = find(records, optimizer=optimizer)
+        checks = verdicts.study_checks(own)
         if find(own, part="cells") or find(own, part="times"):
-            checks = verdicts.study_checks(own)
             made = paper_tables(own) | {"headline": headline(own, benchmark)}
-            made |= {"claims": claims_table(checks), "checks": checks_table(checks)}
+            made |= {"checks": checks_table(checks)}
             tables |= {f"{name}, {optimizer}": rows for name, rows in made.items()}
-    return tables
+        if find(own, part="cells"):
+            head += f" | With {optimizer}"
+            for number, row in claims.items():
+                row.append(judgement([check for check in checks if check.claim == number]))
+    return tables | {"claims": table(head, claims.values())}
 
 
 def draw_study(records: list[Record]) -> Any:

@@ -125,11 +125,11 @@ def variant_checks(pde: str, loss: str, runs: dict[int, list[Record]]) -> Iterat
 
     yield from (check(1, 1, variant) for variant in (2, 4, 5))
     yield check(2, 1, 2, 2.4)
-    if all(runs.values()):
-        best = min((2, 3, 4, 5), key=lambda v: np.mean([r["errors"] for r in runs[v]]))
-        yield check(2, 1, best, 3.5)
-    else:
-        yield Check(2, "the best variant", None)
+    rivals = [v for v in (2, 3, 4, 5) if runs[v]]
+    best = min(rivals, key=lambda v: np.mean([r["errors"] for r in runs[v]]), default=2)
+    lead = check(2, 1, best, 3.5)
+    # A variant that has not run may be better still, so a part of them can only confirm this.
+    yield lead if len(rivals) == 4 or lead.verdict == HOLDS else lead._replace(estimate=None)
     claim, best = (3, 5) if loss == "data" or pde == "poisson" else (4, 4)
     yield from (check(claim, rival, best) for rival in runs if rival != best)
     yield check(5, 1, 3, 2) if pde == "poisson" else check(5, 3, 1)

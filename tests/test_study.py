@@ -115,6 +115,16 @@ def test_verdicts_follow_the_results():
     assert judged(records)[:5] == [FAILS, HOLDS, FAILS, HOLDS, HOLDS]
 
 
+def test_some_of_the_variants_can_confirm_the_best_ones_lead_but_not_refute_it():
+    def judged(errors):
+        runs = {v: [] for v in da.VARIANTS}
+        runs |= {v: [made_up(error, seed=k) for k in range(3)] for v, error in errors.items()}
+        return next(c.verdict for c in verdicts.variant_checks("dr", "data", runs) if c.low == 3.5)
+
+    assert judged({1: 10, 2: 2}) == HOLDS and judged({1: 10, 2: 4}) == OPEN
+    assert judged({1: 10, 2: 4, 3: 4, 4: 4, 5: 4}) == FAILS
+
+
 def test_the_bootstrap_is_paired():
     over, under = ([made_up(error, seed=k) for k in range(3)] for error in (1.01, 1))
     assert verdicts.error_ratio(over, under) == pytest.approx([1.01] * 3)
@@ -179,6 +189,12 @@ def test_each_optimiser_has_tables_of_its_own():
     alone = report.study_tables(muon)
     finish = [made_up(0.777, pde="dr", variant=1)]
     mixed = report.study_tables(muon + finish)
+    before, after = (tables.pop("claims").splitlines() for tables in (alone, mixed))
+    assert all(new.startswith(old) for old, new in zip(before, after, strict=True))
+    assert after[0].endswith("| With muon | With gauss-newton |")
+    assert after[2].endswith(
+        "**holds**: 5.00 to 10.00 (18 for) | **cannot be told**: – (18 not run) |"
+    )
     assert alone.items() <= mixed.items() and report.error(finish) in mixed["table3, gauss-newton"]
     page = "<!-- table3, muon -->\nkept\n<!-- end -->"
     assert report.fill(page, report.study_tables(finish)) == page
