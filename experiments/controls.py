@@ -5,7 +5,7 @@ Where is the encoding needed? Is the running integral of u₀ what variant 2 lac
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import asdict, replace
 from functools import lru_cache
 from itertools import product
@@ -32,17 +32,24 @@ def plan(side: Record, seeds: list[int], done: Callable[[], list[Record]]) -> It
         name = dict(part=part, settings=side | settings, encoded=encoded)
         return [name | {"seed": seed} for seed in ([0] if part == "search" else seeds)]
 
+    def search(variants: list[int], settings: Record) -> Generator[Record, None, Record]:
+        """Yields the search's runs, and returns the settings with the rate that won."""
+        if side["optimizer"] != "adam":  # the preset's rate is Muon's
+            return settings
+        for rate, variant in product(ADAM_RATES, variants):
+            yield from runs("search", variant=variant, learning_rate=rate, **settings)
+        wanted = side | settings | {"steps": da.configure(**side | settings).steps}
+        rate = best_rate(find(done(), part="search", **wanted), variants)
+        return settings | {"learning_rate": rate}
+
     steps = equal_steps(find(done(), part="times", loss="data", depth=1, **side), side)
     for encoding in OURS, PAPERS:
-        settings = dict(encoding)
-        if side["optimizer"] == "adam":  # the preset's rate is Muon's
-            for rate, variant in product(ADAM_RATES, (1, 2)):
-                yield from runs("search", variant=variant, learning_rate=rate, **encoding)
-            settings["learning_rate"] = best_rate(find(done(), part="search", **side | encoding))
+        settings = yield from search([1, 2], encoding)
         for variant in 1, 2:
             yield from runs("optimiser", variant=variant, **settings)
-        if encoding is OURS:
-            yield from runs("equal time", variant=1, steps=steps, **settings)
+    # At the rate that suits a short run, Adam can end a long one worse than that short one.
+    settings = yield from search([1], OURS | {"steps": steps})
+    yield from runs("equal time", variant=1, **settings)
     if side["pde"] == "burgers" and side["optimizer"] != "adam":
         yield from runs("integral")
     if side["pde"] == "dr" and side["optimizer"] == "muon":
@@ -59,11 +66,11 @@ def equal_steps(times: list[Record], side: Record) -> int:
     return round(first[0]["config"]["steps"] * seconds(second[0]) / seconds(first[0]))
 
 
-def best_rate(searched: list[Record]) -> float:
-    """The one rate that serves both variants best: by the product of their validation errors."""
+def best_rate(searched: list[Record], variants: list[int]) -> float:
+    """The one rate that serves these variants best: by the product of their validation errors."""
 
     def error(rate: float) -> float:
-        found = [find(searched, learning_rate=rate, variant=variant) for variant in (1, 2)]
+        found = [find(searched, learning_rate=rate, variant=variant) for variant in variants]
         return math.prod(runs[0]["error_mean"] if runs else math.inf for runs in found)
 
     if error(rate := min(ADAM_RATES, key=error)) == math.inf:

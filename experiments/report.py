@@ -134,7 +134,8 @@ def control_tables(records: list[Record], benchmark: list[Record]) -> dict[str, 
         seeds = {r["seed"] for r in first} & {r["seed"] for r in second}
         if not seeds:
             return "–"
-        if len({r["config"]["learning_rate"] for r in first + second}) > 1:
+        rates = {(r["part"], r["config"]["learning_rate"]) for r in first + second}
+        if len(rates) > len({part for part, _ in rates}):
             raise ValueError("the file holds a control at two rates: run it with new --results")
         a, b = (100 * mean([r for r in runs if r["seed"] in seeds]) for runs in (first, second))
         return f"{a:.3g} ÷ {b:.3g} = {interval(error_ratio(first, second))}"
