@@ -21,7 +21,7 @@ import deeponet_attention as da
 
 OURS: Record = dict(encoding="tuned")
 PAPERS: Record = dict(encoding="aligned", placement="both", init="balanced")
-ADAM_RATES = 2e-3, 4e-3, 8e-3, 1.6e-2
+ADAM_RATES = 1e-3, 2e-3, 4e-3, 8e-3, 1.6e-2
 ENCODED = [("tuned", "none"), *product(("paper", "tuned"), ("tokens", "query", "both"))]
 
 
