@@ -170,14 +170,15 @@ def control_tables(records: list[Record], benchmark: list[Record]) -> dict[str, 
     }
 
 
-def headline(records: list[Record], benchmark: list[Record]) -> str:
-    """The README's table: the study's means, then the benchmark's for the default optimiser."""
+def headline(records: list[Record], optimizer: str, benchmark: list[Record]) -> str:
+    """The README's table: one optimiser's means, then least squares and the default optimiser."""
+    own, finished = (find(records, optimizer=name) for name in (optimizer, "gauss-newton"))
 
     def row(pde: str, loss: str) -> list[str]:
-        cells = [cell(records, pde, loss, v) for v in da.VARIANTS]
-        (default,) = cell(benchmark, pde, loss, 2, part="presets")
-        errors = [mean(runs) if runs else None for runs in cells]
-        errors += [default.get("least_squares_error"), np.mean(default["seed_errors"][:3])]
+        cells = [*(cell(own, pde, loss, v) for v in da.VARIANTS), cell(finished, pde, loss, 2)]
+        *errors, default = (mean(runs) if runs else None for runs in cells)
+        linear = cell(benchmark, pde, loss, 2, part="presets")[0].get("least_squares_error")
+        errors += [linear, default]
         return [f"`{pde}`", loss, *(short(e, 1) if e else "–" for e in errors)]
 
     head = "Problem | Loss | Variant 1 | 2 | 3 | 4 | 5 | Least squares | 2, with the finish"
@@ -205,7 +206,7 @@ def study_tables(records: list[Record]) -> dict[str, str]:
         own = find(records, optimizer=optimizer)
         checks = verdicts.study_checks(own)
         if find(own, part="cells") or find(own, part="times"):
-            made = paper_tables(own) | {"headline": headline(own, benchmark)}
+            made = paper_tables(own) | {"headline": headline(records, optimizer, benchmark)}
             made |= {"checks": checks_table(checks)}
             tables |= {f"{name}, {optimizer}": rows for name, rows in made.items()}
         if find(own, part="cells"):
@@ -316,23 +317,28 @@ def label(r: Record) -> str:
     return f"DeepXDE, {s['activation']}, {schedule} {s['learning_rate']:g}"
 
 
-def preset_table(records: list[Record]) -> str:
-    rows = []
+def preset_tables(records: list[Record]) -> dict[str, str]:
+    """The page shows the costs. It takes its errors from the study, which has more seeds."""
+    rows, error_rows = [], []
     for pde, loss, depth in [*((*pair, 1) for pair in PAIRS), ("dr", "data", 4)]:
         first, second = (cell(records, pde, loss, v, depth, "presets") for v in (1, 2))
         timed = find(cell(records, pde, loss, 2, depth, "times"), kind="beside_release")
         for r in second:
             name = [f"`{pde}`", loss if depth == 1 else f"{loss}, depth {depth}"]
+            cost = "{seconds:.0f} ({ratio:.2f})".format(**timed[0]) if timed else "–"
+            rows.append([*name, cost, f"{r.get('peak_gb', np.nan):.1f}"])
             errors = [
                 short(np.mean(x[0]["seed_errors"][:3])) if x else "–" for x in (first, second)
             ]
             seeds = r["seed_errors"]
             spread = f"{max(seeds) / min(seeds):.2f} ({len(seeds)})"
             linear = short(r["least_squares_error"]) if "least_squares_error" in r else "–"
-            cost = "{seconds:.0f} ({ratio:.2f})".format(**timed[0]) if timed else "–"
-            rows.append([*name, *errors, spread, linear, cost, f"{r.get('peak_gb', np.nan):.1f}"])
+            error_rows.append([*name, *errors, spread, linear])
     head = "Problem | Loss | Variant 1 | Variant 2 | Worst ÷ best (seeds) | Least squares"
-    return table(head + " | Seconds (÷ 65d7f5c) | Peak GB", rows)
+    return {
+        "presets": table("Problem | Loss | Seconds (÷ 65d7f5c) | Peak GB", rows),
+        "errors": table(head, error_rows),
+    }
 
 
 def benchmark_tables(records: list[Record]) -> dict[str, str]:
@@ -364,8 +370,7 @@ def benchmark_tables(records: list[Record]) -> dict[str, str]:
     networks = dict.fromkeys((r["settings"]["loss"], r["settings"]["activation"]) for r in searched)
     scaling = find(records, part="scaling")
     variants = sorted({r["settings"]["variant"] for r in scaling if r["kind"] == "scaling"})
-    return {
-        "presets": preset_table(records),
+    return preset_tables(records) | {
         "forms": table(
             "Problem | Loss | A step with `one_head` ÷ with `one_head_fast`",
             ([f"`{r['settings']['pde']}`", r["settings"]["loss"], f"{r['ratio']:.2f}"]
