@@ -187,33 +187,45 @@ def headline(records: list[Record], optimizer: str, benchmark: list[Record]) -> 
 
 def judgement(checks: list[Check]) -> str:
     """One claim's verdict, its ratios, and how they divide."""
-    ratios = [f"{check.estimate[0]:.2f}" for check in checks if check.estimate]
+    ratios = [check.estimate[0] for check in checks if check.estimate]
+    measured = ", ".join(f"{ratio:.2f}" for ratio in ratios)
     if len(ratios) > 6:
-        ratios = [f"{min(ratios, key=float)} to {max(ratios, key=float)}"]
+        measured = f"{min(ratios):.2f} to {max(ratios):.2f}"
     words = {verdicts.HOLDS: "for", verdicts.FAILS: "against", verdicts.OPEN: "unclear"}
     sides = Counter(words.get(c.verdict, "on a CPU") if c.estimate else "not run" for c in checks)
     order = [*words.values(), "on a CPU", "not run"]
     tally = ", ".join(f"{sides[word]} {word}" for word in order if sides[word])
-    return f"**{verdicts.verdict(checks)}**: {', '.join(ratios) or '–'} ({tally})"
+    return f"**{verdicts.verdict(checks)}**: {measured or '–'} ({tally})"
+
+
+def claims_table(judged: dict[str, list[Check]]) -> str:
+    """A column for each optimiser's checks."""
+
+    def row(number: int, text: str) -> list[object]:
+        columns = ([c for c in checks if c.claim == number] for checks in judged.values())
+        return [number, text, *map(judgement, columns)]
+
+    head = "Claim | The paper says" + "".join(f" | With {optimizer}" for optimizer in judged)
+    return table(head, starmap(row, verdicts.CLAIMS.items()))
 
 
 def study_tables(records: list[Record]) -> dict[str, str]:
     benchmark = read(HERE / "benchmark.json")
     tables = control_tables(records, benchmark)
-    head = "Claim | The paper says"
-    claims = {number: [number, text] for number, text in verdicts.CLAIMS.items()}
+    judged = {}
     for optimizer in verdicts.OPTIMISERS:
         own = find(records, optimizer=optimizer)
+        trained = find(own, part="cells")
+        if not trained and not find(own, part="times"):
+            continue
         checks = verdicts.study_checks(own)
-        if find(own, part="cells") or find(own, part="times"):
-            made = paper_tables(own) | {"headline": headline(records, optimizer, benchmark)}
-            made |= {"checks": checks_table(checks)}
-            tables |= {f"{name}, {optimizer}": rows for name, rows in made.items()}
-        if find(own, part="cells"):
-            head += f" | With {optimizer}"
-            for number, row in claims.items():
-                row.append(judgement([check for check in checks if check.claim == number]))
-    return tables | {"claims": table(head, claims.values())}
+        made = paper_tables(own)
+        made["headline"] = headline(records, optimizer, benchmark)
+        made["checks"] = checks_table(checks)
+        tables |= {f"{name}, {optimizer}": rows for name, rows in made.items()}
+        if trained:
+            judged[optimizer] = checks
+    return tables | {"claims": claims_table(judged)}
 
 
 def draw_study(records: list[Record]) -> Any:
