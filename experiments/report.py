@@ -171,17 +171,17 @@ def control_tables(records: list[Record], benchmark: list[Record]) -> dict[str, 
 
 
 def headline(records: list[Record], optimizer: str, benchmark: list[Record]) -> str:
-    """The README's table: one optimiser's means, then least squares and the default optimiser."""
-    own, finished = (find(records, optimizer=name) for name in (optimizer, "gauss-newton"))
+    """The README's table: one optimiser's means, least squares, and the baseline by Muon."""
+    own, muon = (find(records, optimizer=name) for name in (optimizer, "muon"))
 
     def row(pde: str, loss: str) -> list[str]:
-        cells = [*(cell(own, pde, loss, v) for v in da.VARIANTS), cell(finished, pde, loss, 2)]
-        *errors, default = (mean(runs) if runs else None for runs in cells)
+        cells = [*(cell(own, pde, loss, v) for v in da.VARIANTS), cell(muon, pde, loss, 1)]
+        *errors, baseline = (mean(runs) if runs else None for runs in cells)
         linear = cell(benchmark, pde, loss, 2, part="presets")[0].get("least_squares_error")
-        errors += [linear, default]
+        errors += [linear, baseline]
         return [f"`{pde}`", loss, *(short(e, 1) if e else "–" for e in errors)]
 
-    head = "Problem | Loss | Variant 1 | 2 | 3 | 4 | 5 | Least squares | 2, with the finish"
+    head = "Problem | Loss | Variant 1 | 2 | 3 | 4 | 5 | Least squares | 1, by Muon alone"
     return table(head, starmap(row, PAIRS))
 
 

@@ -254,7 +254,7 @@ def test_whole_cells_are_set_beside_the_papers_figures_and_change_no_other_table
 def test_the_docs_show_the_recorded_results_of_todays_presets():
     tables = report.study_tables(study.find(RECORDS, preset="cpu"))
     tables |= report.paper_preset_tables(study.find(RECORDS, preset="paper"))
-    for name, mark in ("docs/results.md", "rehearsal"), ("README.md", "headline, muon"):
+    for name, mark in ("docs/results.md", "rehearsal"), ("README.md", "headline, gauss-newton"):
         page = (study.HERE.parent / name).read_text("utf-8")
         assert f"<!-- {mark} -->" in page and report.fill(page, tables) == page
     for r in RECORDS:
