@@ -233,12 +233,13 @@ def draw_study(records: list[Record]) -> Any:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 5.2), layout="constrained")
-    for axes, (pde, loss) in zip(figure.subplots(2, 3).flat, PAIRS, strict=True):
+    for axes, (pde, loss) in zip(figure.subplots(2, 3, sharey=True).flat, PAIRS, strict=True):
         axes.set(title=f"{pde}, {loss} loss", xlabel="training seconds", yscale="log")
         for v in da.VARIANTS:
             times = [seconds(timed) for timed in cell(records, pde, loss, v, part="times")]
             errors = [r["error_mean"] for r in cell(records, pde, loss, v) if times]
             axes.plot(times * len(errors), errors, "osD^v"[v - 1], label=f"variant {v}")
+        axes.set_xlim(left=0)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=5)
     figure.supylabel("mean relative L2 error", fontsize="medium")
     return figure
@@ -254,9 +255,9 @@ def check_study(records: list[Record]) -> None:
 def write_study(records: list[Record], docs: Path) -> None:
     check_study(records)
     publish(study_tables(records), docs)
-    muon = find(records, optimizer="muon")
-    if find(muon, part="times") and find(muon, part="cells"):
-        draw_study(muon).savefig(docs / "figures/study-time.png")
+    finished = find(records, optimizer="gauss-newton")
+    if find(finished, part="times") and find(finished, part="cells"):
+        draw_study(finished).savefig(docs / "figures/study-time.png")
 
 
 # The paper preset -----------------------------------------------------------------------------
@@ -330,7 +331,7 @@ def label(r: Record) -> str:
 
 
 def preset_tables(records: list[Record]) -> dict[str, str]:
-    """The page shows the costs. It takes its errors from the study, which has more seeds."""
+    """Both are printed. The page takes its errors and times from the study."""
     rows, error_rows = [], []
     for pde, loss, depth in [*((*pair, 1) for pair in PAIRS), ("dr", "data", 4)]:
         first, second = (cell(records, pde, loss, v, depth, "presets") for v in (1, 2))

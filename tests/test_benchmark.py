@@ -94,7 +94,7 @@ def test_what_cannot_be_measured_is_refused(part, content, cause, tmp_path, caps
 
 def test_the_docs_show_the_recorded_results():
     page = (benchmark.HERE.parent / "docs/results.md").read_text("utf-8")
-    assert "<!-- presets -->" in page
+    assert "<!-- peer -->" in page
     assert report.fill(page, report.benchmark_tables(RECORDS)) == page
 
 

@@ -201,6 +201,19 @@ def test_each_optimiser_has_tables_of_its_own():
     assert report.fill(page, report.study_tables(finish)) == page
 
 
+def test_the_time_figure_has_a_dot_for_each_seed_of_the_finish_and_none_of_muon(tmp_path):
+    (tmp_path / "figures").mkdir()
+    (tmp_path / "results.md").touch()
+    report.write_study(as_in_the_paper(), tmp_path)
+    assert not list((tmp_path / "figures").iterdir())
+    finished = study.find(RECORDS, preset="cpu", optimizer="gauss-newton")
+    dots = [
+        y for axes in report.draw_study(finished).axes for v in axes.lines for y in v.get_ydata()
+    ]
+    runs = study.find(finished, part="cells", depth=1)
+    assert sorted(dots) == sorted(run["error_mean"] for run in runs)
+
+
 def test_a_control_drops_the_encodings_that_it_names_and_searches_apart():
     config = da.configure(loss="physics", train_functions=2)
 
