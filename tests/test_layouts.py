@@ -272,6 +272,50 @@ def test_sensors_are_matched_by_position_despite_rounding():
     assert sensor_order(given * 1.01, grid) is None
 
 
+def objects(entries):
+    return np.fromiter(entries, object)
+
+
+BOXES = {
+    "floats": lambda x: x.astype(object),
+    "floats in Fortran's order": lambda x: np.asfortranarray(x.astype(object)),
+    "NumPy's scalars": lambda x: objects(x.flat).reshape(x.shape),
+    "arrays": objects,
+    "lists": lambda x: objects(x.tolist()),
+    "tuples of arrays": lambda x: objects(map(tuple, x)),
+}
+
+
+@pytest.mark.parametrize("box", BOXES)
+def test_object_arrays_read_as_the_numbers_that_they_hold(box, tmp_path):
+    for seed in SEEDS:
+        f = random_functions(seed)
+        arrays = named("inputs points values sensors", map(BOXES[box], f[:4]))
+        assert_same(read(save(tmp_path, ".npz", **arrays))[0], f)
+
+
+def test_cell_arrays_read_as_the_numbers_that_they_hold(tmp_path):
+    for seed in SEEDS:
+        f = random_functions(seed, shared=False)
+        arrays = named("inputs points values", (objects(lean(x)) for x in f[:3]))
+        assert_same(read(save(tmp_path, ".mat", **arrays))[0], f, 3)
+
+
+@pytest.mark.parametrize("dtype", [object, float])
+def test_a_pair_of_equal_shapes_is_still_a_pair(dtype, tmp_path):
+    inputs, points, values = np.random.default_rng(0).normal(size=(3, 7, 2))
+    path = save(tmp_path, ".npz", X=np.array([inputs, points], dtype), y=values)
+    assert_same(read(path)[0], (inputs[..., None], points[:, None], values[:, None]), 3)
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".mat"])
+def test_meshes_of_different_sizes_are_refused_as_such(suffix, tmp_path):
+    meshes = objects(np.ones((count, 2)) for count in (5, 6, 5))
+    path = save(tmp_path, suffix, inputs=np.eye(3), points=meshes, values=meshes)
+    with pytest.raises(ValueError, match=f"data{suffix}: 'points' .* different sizes.*same number"):
+        read(path)
+
+
 def test_a_pickle_runs_no_code(tmp_path):
     class MakesAFolder:
         def __reduce__(self):

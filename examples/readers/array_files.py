@@ -31,18 +31,31 @@ class _Inert:
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
-    def as_array(self) -> Any:
-        _, shape, dtype, fortran, content = self.state
-        if isinstance(content, list):  # an array of arrays
-            return [item.as_array() for item in content]
-        raw = content.encode("latin1") if isinstance(content, str) else content  # Python 2's
-        numbers = np.frombuffer(raw, np.dtype(dtype.arguments[0]).newbyteorder(dtype.state[1]))
-        return numbers.reshape(shape, order="F" if fortran else "C")
+
+def _unpickled(item: Any) -> Any:
+    """What the stand-ins stand for. An array of objects becomes nested lists."""
+    if isinstance(item, list | tuple):
+        entries = [_unpickled(entry) for entry in item]
+        _check_size(sum(getattr(entry, "nbytes", 8) for entry in entries))  # repeats are saved once
+        return entries
+    if not isinstance(item, _Inert):
+        return item
+    if hasattr(item, "state"):
+        _, shape, dtype, fortran, content = item.state
+    else:  # one of NumPy's scalars
+        dtype, content = item.arguments
+        shape, fortran = (), False
+    if isinstance(content, list):
+        return np.fromiter(_unpickled(content), object).reshape(shape).tolist()
+    raw = content.encode("latin1") if isinstance(content, str) else content  # Python 2's
+    numbers = np.frombuffer(raw, np.dtype(dtype.arguments[0]).newbyteorder(dtype.state[1]))
+    return numbers.reshape(shape, order="F" if fortran else "C")
 
 
 class _ArraysOnly(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if module.split(".")[0] == "numpy" and name in ("_reconstruct", "ndarray", "dtype"):
+        constructors = "_reconstruct", "ndarray", "dtype", "scalar"
+        if module.split(".")[0] == "numpy" and name in constructors:
             return _Inert
         raise _Refused(f"holds a pickled {module}.{name}; only NumPy arrays are read")
 
@@ -61,7 +74,7 @@ def _read_npy(file: IO[bytes]) -> Any:
     old = npy.read_magic(file) == (1, 0)
     _, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
     if dtype.hasobject:
-        return _ArraysOnly(file, encoding="latin1").load().as_array()
+        return _unpickled(_ArraysOnly(file, encoding="latin1").load())
     file.seek(0)
     return npy.read_array(file, allow_pickle=False)
 
@@ -83,12 +96,15 @@ def _read_mat(path: Path, wanted: Collection[str]) -> dict[str, Any]:
     names = [name for name in shapes if name in wanted]
     _check_size(sum(8 * math.prod(shapes[name]) for name in names))
     found = scipy.io.loadmat(path, variable_names=names)
-    arrays = {n: list(found[n].ravel()) if found[n].dtype == object else found[n] for n in names}
-    return dict.fromkeys(shapes) | arrays
+    arrays = dict.fromkeys(shapes)
+    for name in names:
+        is_cell = found[name].dtype == object
+        arrays[name] = found[name].squeeze().tolist() if is_cell else found[name]
+    return arrays
 
 
 def read_arrays(path: Path, wanted: Collection[str]) -> dict[str, Any]:
-    """Every key of the file: an array, a list of arrays, or None where it is not `wanted`."""
+    """Every key of the file: an array, a list of objects, or None where it is not `wanted`."""
     with path.open("rb") as file:
         start = file.read(16)
     suffix = path.suffix.lower()

@@ -34,7 +34,21 @@ class Functions(NamedTuple):
 Readings = dict[str, Callable[[], Functions]]
 
 
+def _joined(name: str, entries: list) -> np.ndarray:
+    """One array from the entries of NumPy's object array or MATLAB's cell array."""
+    try:
+        array = np.array(entries)
+    except ValueError:
+        need = "all functions need the same number of sensors, and of points"
+        raise ValueError(f"'{name}' holds arrays of different sizes: {need}") from None
+    if array.ndim == 3 and array.shape[1] == 1 and isinstance(entries[0], np.ndarray):
+        return array[:, 0] if array.shape[2] > 3 else array  # MATLAB saves a vector as a row
+    return array
+
+
 def _numbers(name: str, array: Any) -> np.ndarray:
+    if isinstance(array, list):
+        array = _joined(name, array)
     if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf" or array.ndim == 0:
         raise ValueError(f"'{name}' is not an array of real numbers")
     if array.size == 0:
@@ -205,8 +219,9 @@ KEYS |= {"X", "sensors", "test_sensors", "x", "z", "t"}
 
 def _choose(arrays: dict, layout: str | None, labelled: bool) -> tuple[str, list, list]:
     """The one reading of the arrays: its name, the keys that it uses, and its one or two parts."""
-    if isinstance(arrays.get("X"), list) and len(arrays["X"]) == 2:
-        arrays["X[0]"], arrays["X[1]"] = arrays["X"]
+    pair = arrays.get("X", [])  # NumPy stacks a pair of equal shapes into one array
+    if (isinstance(pair, list) or np.ndim(pair) > 2) and len(pair) == 2:
+        arrays["X[0]"], arrays["X[1]"] = pair
     if "test_inputs" in arrays and "points" in arrays:
         arrays.setdefault("test_points", arrays["points"])
 
@@ -247,9 +262,11 @@ def _refuse_dropped_keys(arrays: dict[str, Any], name: str, used: list[str]) -> 
     for key in arrays.keys() - used:
         if re.fullmatch(r"(test_)?(inputs|points|values|sensors)|\w_(train|test)\d?", key):
             raise ValueError(f"layout {name} has no place for '{key}': complete or drop it")
-        axis = np.squeeze(arrays[key]) if key in ("x", "y", "z", "t") else np.zeros(0)
+        if key not in ("x", "y", "z", "t") or not name.startswith(("fno", "burgers")):
+            continue
+        axis = np.squeeze(arrays[key])
         steps = np.diff(axis) if axis.ndim == 1 and axis.dtype.kind in "iuf" else np.zeros(0)
-        if name.startswith(("fno", "burgers")) and not np.allclose(steps, steps[:1], 1e-2, 0):
+        if not np.allclose(steps, steps[:1], 1e-2, 0):
             raise ValueError(f"layout {name} is an even grid, but '{key}' is not: use plain keys")
 
 
