@@ -1,6 +1,8 @@
 """Any data set, written in any layout, reads back the same; a bad file names its fault."""
 
+import itertools
 import os
+import re
 import zipfile
 
 import numpy as np
@@ -209,7 +211,7 @@ def test_bad_files_name_their_fault(tmp_path, monkeypatch):
     ]:
         with pytest.raises(ValueError, match=cause):
             read(save(tmp_path, ".npz", **good | changes))
-    with pytest.raises(ValueError, match="no known layout has these keys: foo"):
+    with pytest.raises(ValueError, match=r"keys: foo\): no known layout"):
         read(save(tmp_path, ".npz", foo=f.inputs))
 
     for suffix in ".npz", ".mat":
@@ -312,8 +314,103 @@ def test_a_pair_of_equal_shapes_is_still_a_pair(dtype, tmp_path):
 def test_meshes_of_different_sizes_are_refused_as_such(suffix, tmp_path):
     meshes = objects(np.ones((count, 2)) for count in (5, 6, 5))
     path = save(tmp_path, suffix, inputs=np.eye(3), points=meshes, values=meshes)
-    with pytest.raises(ValueError, match=f"data{suffix}: 'points' .* different sizes.*same number"):
+    with pytest.raises(ValueError, match="'points' holds arrays of different sizes.*same number"):
         read(path)
+
+
+def assert_predicts(folder, suffix, arrays, values, layout=None, **hints):
+    """Less the keys in `values`, the file reads as it did for training."""
+    trained = read(save(folder, suffix, **arrays), layout)
+    rest = {key: array for key, array in arrays.items() if key not in values.split()}
+    found = read(save(folder, suffix, **rest), layout, labelled=False, **hints)
+    for new, old in zip(found, trained, strict=True):
+        is_gridded = values in ("u", "output")
+        assert_same(new, old._replace(values=None, points=None if is_gridded else old.points))
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".mat"])
+@pytest.mark.parametrize("layout", WRITERS)
+def test_scattered_layouts_predict_less_their_values(layout, suffix, tmp_path):
+    for seed in SEEDS:
+        f = random_functions(seed)
+        arrays = WRITERS[layout](f)
+        values = list(arrays)[-1]
+        assert_predicts(tmp_path, suffix, arrays | {"sensors": f.sensors, "a": 0.5}, values)
+
+
+def test_files_with_a_test_set_predict_less_their_values(tmp_path):
+    f = random_functions(0, shared=True)
+    g = f._replace(inputs=f.inputs[:2] + 1, values=f.values[:2] - 1)
+    lu = "X_train0 X_train1 y_train X_test0 X_test1 y_test"
+    for keys, arrays, layout in [
+        ("inputs points values test_inputs test_points test_values", f[:3] + g[:3], "plain"),
+        (lu, f[:3] + g[:3], "lu-aligned"),
+        (lu, rows(f) + rows(g), "lu-rows"),
+        ("u_train y_train s_train u_test y_test s_test", rows(f) + rows(g), "triples"),
+    ]:
+        both = keys.split()[2::3]
+        for values, flag in itertools.product([" ".join(both), both[1]], [None, layout]):
+            path = save(tmp_path, ".npz", **named(keys, arrays))
+            kept = {key: x for key, x in np.load(path).items() if key not in values.split()}
+            _, test = read(save(tmp_path, ".npz", **kept), flag, labelled=False)
+            assert_same(test, g._replace(values=None), 3)
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".mat"])
+def test_points_on_a_line_predict_less_their_values(suffix, tmp_path):
+    draw = np.random.default_rng(0)
+    for count, each in itertools.product([2, 3, 4, 5, 9], [(), (1,), (5,)]):
+        arrays = named(
+            "inputs points values", map(draw.random, [(5, 9), (*each, count), (5, count)])
+        )
+        assert_predicts(tmp_path, suffix, arrays, "values", d=1 if count <= 3 else None)
+
+
+def test_as_many_points_as_functions_need_the_layout_to_predict(tmp_path):
+    inputs, values = np.random.default_rng(0).normal(size=(2, 6, 6))
+    for layout, y in ("lu-aligned", values), ("lu-rows", values[:, :1]):
+        arrays = named("X_train0 X_train1 y_train", (inputs, inputs[:, :2], y))
+        assert_predicts(tmp_path, ".npz", arrays, "y_train", layout)
+        with pytest.raises(ValueError, match="--layout lu-aligned or --layout lu-rows"):
+            read(tmp_path / "data.npz", labelled=False)
+
+
+def test_gridded_layouts_predict_less_their_values(tmp_path):
+    draw = np.random.default_rng(0)
+    for layout in "burgers-tx", "burgers-xt":
+        arrays = {"input": draw.random((3, 9)), "output": draw.random((3, 9, 9)), "a": 0.5}
+        assert_predicts(tmp_path, ".npz", arrays, "output", layout)
+
+    shapes = [(9,), (9, 2), (2, 9), (1, 9, 9), (9, 9, 9, 2), (2, 9, 9, 9), (1, 9, 9, 9)]
+    for a, u in itertools.product(shapes, shapes):
+        arrays = {"a": draw.random((3, *a)), "u": draw.random((3, *u))}
+        try:
+            read(save(tmp_path, ".npz", **arrays))
+            layouts = [None]
+        except ValueError as error:
+            layouts = re.findall(r"--layout (\S+)", str(error))
+        assert layouts
+        for layout in layouts:
+            assert_predicts(tmp_path, ".npz", arrays, "u", layout)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_volumes_are_read_with_their_channels_first(channels, tmp_path):
+    a, grid = np.random.default_rng(0).normal(size=(4, channels, 9, 10, 11)), unit_grid(9, 10, 11)
+    flat = a.reshape(4, channels, -1).swapaxes(1, 2)
+    for layout in None, "fno-channels-first":
+        (found,) = read(save(tmp_path, ".npz", a=a, u=-a[:, :1]), layout)
+        assert_same(found, (flat, grid, -flat[..., :1], grid))
+    with pytest.raises(ValueError, match="at most 8 channels"):
+        read(save(tmp_path, ".npz", a=np.ones((2, 9, 9, 9, 9)), u=a))
+
+
+def test_a_refusal_names_the_keys_found_and_those_wanted(tmp_path):
+    for keys in "force u_train", "force shape":
+        path = save(tmp_path, ".npz", **named(keys, np.ones((2, 3, 4))))
+        cause = f"data.npz .keys: {keys.replace(' ', ', ')}.*inputs, points, values; or .*a, u$"
+        with pytest.raises(ValueError, match=cause):
+            read(path)
 
 
 def test_a_pickle_runs_no_code(tmp_path):

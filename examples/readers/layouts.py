@@ -5,6 +5,7 @@ or the user chooses with --layout. docs/usage.md lists the layouts.
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,12 @@ from .csv_tables import Table, read_table
 
 MAX_CHANNELS = 8  # a longer last axis of gridded data is taken for an axis of the grid
 BY_ROWS = "give a row for each function"
+FNO_CHANNELS = {  # where those of `a` and of `u` are
+    "fno": ("none", "none"),
+    "fno-input-channels": ("last", "none"),
+    "fno-output-channels": ("none", "last"),
+    "fno-channels": ("last", "last"),
+}
 
 
 class Functions(NamedTuple):
@@ -31,7 +38,12 @@ class Functions(NamedTuple):
     columns: Mapping[str, dict[str, str]] = {}  # of tables: for each role, their names and units
 
 
-Readings = dict[str, Callable[[], Functions]]
+class Reading(NamedTuple):
+    read: Callable[[], Functions]
+    offered: bool = True  # if not, it is taken only when --layout names it
+
+
+Readings = dict[str, Reading]
 
 
 def _joined(name: str, entries: list) -> np.ndarray:
@@ -77,6 +89,8 @@ def _aligned(inputs: np.ndarray, points: Any = None, values: Any = None) -> Func
         return Functions(inputs)
 
     count = None if values is None else values.shape[1]
+    if values is None and points.ndim == 2 and points.shape[1] > 3:
+        count = points.shape[1]  # too many to be coordinates
     points = _positions(points, count)
     if points.shape == (len(inputs), count) and not count == len(inputs) <= 3:
         points = points[..., None]  # each function has its own points on a line
@@ -132,25 +146,30 @@ def _rows(inputs: np.ndarray, points: Any = None, values: Any = None) -> Functio
 
 
 def _plain(*arrays: Any) -> Readings:
-    return {"plain": partial(_aligned, *arrays)}
+    return {"plain": Reading(partial(_aligned, *arrays))}
 
 
 def _triples(*arrays: Any) -> Readings:
-    return {"triples": partial(_rows, *arrays)}
+    return {"triples": Reading(partial(_rows, *arrays))}
 
 
 def _branch_trunk(name: str, inputs: np.ndarray, points: Any, values: Any) -> Readings:
     """DeepXDE's and Lu's arrays are aligned, or have a row for each point."""
-    rows = points is not None and points.ndim < 3 and len(points) == len(inputs)
-    aligned = not rows or values is None or values.shape[:2] == (len(inputs), len(points))
-    fits = {f"{name}-aligned": (aligned, _aligned), f"{name}-rows": (rows, _rows)}
-    return {k: partial(read, inputs, points, values) for k, (ok, read) in fits.items() if ok}
+    aligned, rows = (partial(read, inputs, points, values) for read in (_aligned, _rows))
+    if points is None or points.ndim > 2 or len(points) != len(inputs):
+        return {f"{name}-aligned": Reading(aligned)}
+    if values is not None and values.shape[:2] != (len(inputs), len(points)):
+        return {f"{name}-rows": Reading(rows)}
+    # With no values to show it, rows show in that every function's readings are repeated.
+    repeated = values is None and min(Counter(row.tobytes() for row in inputs).values()) > 1
+    return {f"{name}-aligned": Reading(aligned, not repeated), f"{name}-rows": Reading(rows)}
 
 
 def _burgers(inputs: np.ndarray, output: Any) -> Readings:
     """`output` is (N, t, x) by custom. The initial condition tells if it was transposed."""
     if output is None:
-        return {"burgers-tx": partial(_aligned, inputs)}
+        same = partial(_aligned, inputs)
+        return {"burgers-tx": Reading(same), "burgers-xt": Reading(same, offered=False)}
     if output.ndim != 3:
         raise ValueError(f"'output' has shape {output.shape}: need (N, t, x)")
 
@@ -162,29 +181,29 @@ def _burgers(inputs: np.ndarray, output: Any) -> Readings:
     fitting = {k: u for k, u in both.items() if u.shape[:2] == inputs.shape}
     slack = 1e-3 * np.ptp(inputs)
     proven = {k: u for k, u in fitting.items() if np.abs(u[..., 0] - inputs).max() <= slack}
-    return {k: partial(read, u) for k, u in (proven or fitting or both).items()}
+    return {k: Reading(partial(read, u)) for k, u in (proven or fitting or both).items()}
+
+
+def _grid_forms(x: Any) -> dict[str, Any]:
+    """The array as (N, *grid, channels), for each place where its channels may be."""
+    if x is None:
+        return dict.fromkeys(["none", "last", "first"])
+    forms = {}
+    bare = x[..., 0] if x.ndim > 2 and x.shape[-1] == 1 else x
+    if 2 <= bare.ndim <= 4:
+        forms["none"] = bare[..., None]
+    if 3 <= bare.ndim <= 5 and bare.shape[-1] <= MAX_CHANNELS:
+        forms["last"] = bare
+    if 3 <= x.ndim <= 5 and x.shape[1] <= MAX_CHANNELS and x.shape[2] > 1:
+        forms["first"] = np.moveaxis(x, 1, -1)  # as PyTorch keeps them
+    if not forms:
+        need = f"a 1-, 2- or 3-D grid, with at most {MAX_CHANNELS} channels before or after it"
+        raise ValueError(f"an array has shape {x.shape}: each function needs {need}")
+    return forms
 
 
 def _fno(a: np.ndarray, u: Any) -> Readings:
     """Both lie on regular grids. A short first or last axis may be the grid's, or hold channels."""
-
-    def forms(x: Any) -> dict[bool, Any]:  # has channels? -> (N, *grid, channels)
-        if x is None:
-            return {False: None}
-        if x.ndim > 2 and x.shape[-1] == 1:
-            x = x[..., 0]
-        found = {False: x[..., None]} if 2 <= x.ndim <= 4 else {}
-        if 3 <= x.ndim <= 5 and x.shape[-1] <= MAX_CHANNELS:
-            found[True] = x
-        if not found:
-            raise ValueError(f"an array of shape {x.shape} is not on a 1-, 2- or 3-D grid")
-        return found
-
-    def is_short(x: Any) -> bool:
-        return x is not None and x.ndim > 2 and x.shape[1] <= MAX_CHANNELS and x.shape[2] > 1
-
-    def channels_first(x: Any) -> Any:  # as PyTorch keeps them
-        return np.moveaxis(x, 1, -1) if is_short(x) else next(iter(forms(x).values()))
 
     def flat(x: Any) -> tuple[Any, ...]:
         return unit_grid(*x.shape[1:-1]), x.reshape(len(x), -1, x.shape[-1])
@@ -193,73 +212,96 @@ def _fno(a: np.ndarray, u: Any) -> Readings:
         sensors, inputs = flat(a)
         return _aligned(inputs, *(() if u is None else flat(u)))._replace(sensors=sensors)
 
-    names = ["fno", "fno-input-channels", "fno-output-channels", "fno-channels"]
-    readings: Readings = {
-        names[i + 2 * j]: partial(read, a_form, u_form)
-        for i, a_form in forms(a).items()
-        for j, u_form in forms(u).items()
-    }
-    if any(is_short(x) and x.shape[1] > 1 for x in (a, u)):
-        readings["fno-channels-first"] = partial(read, channels_first(a), channels_first(u))
+    a_forms, u_forms = both = _grid_forms(a), _grid_forms(u)
+    readings = {}
+    for name, (i, j) in FNO_CHANNELS.items():
+        if i in a_forms and j in u_forms:
+            offered = u is not None or j == "none"  # with no u, its channels make no difference
+            readings[name] = Reading(partial(read, a_forms[i], u_forms[j]), offered)
+    if "first" in a_forms or "first" in u_forms:
+        first = [forms.get("first", next(iter(forms.values()))) for forms in both]
+        if readings:  # a first axis of length 1 is not worth a question
+            moved = [forms.get("first") for forms in both]
+            offered = any(x is not None and x.shape[-1] > 1 for x in moved)
+        else:  # what only u settles would be open again when predicting
+            offered = len(a_forms) == 1
+        readings["fno-channels-first"] = Reading(partial(read, *first), offered)
     return readings
 
 
 # Each layout's readings, and its keys: for the training functions, then for the held-out ones.
-LAYOUTS: list[tuple[Callable[..., Readings], list[str]]] = [
-    (_plain, ["inputs points values", "test_inputs test_points test_values"]),
-    (partial(_branch_trunk, "deepxde"), ["X[0] X[1] y"]),
-    (partial(_branch_trunk, "lu"), ["X_train0 X_train1 y_train", "X_test0 X_test1 y_test"]),
-    (_triples, ["u_train y_train s_train", "u_test y_test s_test"]),
-    (_burgers, ["input output"]),
-    (_fno, ["a u"]),
-]
-KEYS = {key for _, parts in LAYOUTS for keys in parts for key in keys.split()}
+LAYOUTS: dict[str, tuple[Callable[..., Readings], list[str]]] = {
+    "plain": (_plain, ["inputs points values", "test_inputs test_points test_values"]),
+    "deepxde": (partial(_branch_trunk, "deepxde"), ["X[0] X[1] y"]),
+    "lu": (partial(_branch_trunk, "lu"), ["X_train0 X_train1 y_train", "X_test0 X_test1 y_test"]),
+    "triples": (_triples, ["u_train y_train s_train", "u_test y_test s_test"]),
+    "burgers": (_burgers, ["input output"]),
+    "fno": (_fno, ["a u"]),
+}
+KEYS = {key for _, parts in LAYOUTS.values() for keys in parts for key in keys.split()}
 KEYS |= {"X", "sensors", "test_sensors", "x", "z", "t"}
+
+
+def _candidates(arrays: dict, layout: str | None, labelled: bool) -> dict[str, list[list[str]]]:
+    """The layouts whose keys the file has, and those keys for each of its one or two parts."""
+    found, faults = {}, []
+    for family, (_, parts) in LAYOUTS.items():
+        present = [keys.split() for keys in parts if keys.split()[0] in arrays]
+        lacking = [key for keys in present for key in keys if key not in arrays]
+        if labelled and lacking:
+            faults.append(f"has '{present[0][0]}' but no '{lacking[0]}'")
+        elif present:
+            found[family] = present
+    if not found:
+        wanted = "; or ".join(parts[0].replace(" ", ", ") for _, parts in LAYOUTS.values())
+        fault = faults[0] if faults else "no known layout fits"
+        raise ValueError(f"{fault}. The keys that are read are {wanted}")
+    if layout and (family := layout.split("-")[0]) in found:
+        return {family: found[family]}
+    if labelled:
+        return found
+
+    # Training passes over a lone key, such as a coefficient `a`, so predicting must too.
+    def count(parts: list[list[str]]) -> int:
+        held = [arrays[key] for key in parts[0] if key in arrays]
+        return min(2, sum(isinstance(x, list) or np.size(x) > 1 for x in held))
+
+    most = max(map(count, found.values()))
+    return {family: parts for family, parts in found.items() if count(parts) == most}
 
 
 def _choose(arrays: dict, layout: str | None, labelled: bool) -> tuple[str, list, list]:
     """The one reading of the arrays: its name, the keys that it uses, and its one or two parts."""
+    arrays = dict(arrays)
     pair = arrays.get("X", [])  # NumPy stacks a pair of equal shapes into one array
     if (isinstance(pair, list) or np.ndim(pair) > 2) and len(pair) == 2:
         arrays["X[0]"], arrays["X[1]"] = pair
     if "test_inputs" in arrays and "points" in arrays:
         arrays.setdefault("test_points", arrays["points"])
 
-    candidates: dict[str, list[Readings]] = {}
-    missing = []
-    for readings, parts in LAYOUTS:
-        present = [keys.split() for keys in parts if keys.split()[0] in arrays]
-        lacking = [key for keys in present for key in keys if key not in arrays]
-        if labelled and lacking:
-            missing.append(f"has '{present[0][0]}' but no '{lacking[0]}'")
-        elif present:
-            name = " ".join(key for keys in present for key in keys if key in arrays)
-            candidates[name] = [
-                readings(*(_numbers(key, arrays[key]) if key in arrays else None for key in keys))
-                for keys in present
-            ]
-    if not candidates:
-        keys = ", ".join(arrays) or "none"
-        raise ValueError(missing[0] if missing else f"no known layout has these keys: {keys}")
+    def numbers(keys: list[str]) -> list:
+        return [_numbers(key, arrays[key]) if key in arrays else None for key in keys]
 
-    options = {
-        name: (keys, [part[name] for part in parts])
-        for keys, parts in candidates.items()
-        for name in parts[0]
-        if all(name in part for part in parts)
-    }
+    options, used = {}, {}
+    for family, present in _candidates(arrays, layout, labelled).items():
+        parts = [LAYOUTS[family][0](*numbers(keys)) for keys in present]
+        for name in parts[0]:
+            if all(name in part for part in parts):
+                options[name] = [part[name] for part in parts]
+                used[name] = [key for keys in present for key in keys if key in arrays]
     if not options:
         raise ValueError("its training and test arrays are laid out differently")
-    if layout not in options and (layout or len(options) > 1):
-        problem = f"cannot be read as {layout}" if layout else "can be read in several ways"
-        raise ValueError(f"{problem}; choose --layout {' or --layout '.join(options)}")
-    name = layout or next(iter(options))
-    keys, reads = options[name]
-    return name, keys.split(), [read() for read in reads]
+    offered = [name for name in options if all(reading.offered for reading in options[name])]
+    if layout not in options and (layout or len(offered) != 1):
+        problem = "can be read in several ways" if offered else "its layout is in doubt"
+        problem = f"cannot be read as {layout}" if layout else problem
+        raise ValueError(f"{problem}; choose --layout {' or --layout '.join(offered or options)}")
+    name = layout or offered[0]
+    return name, used[name], [reading.read() for reading in options[name]]
 
 
 def _refuse_dropped_keys(arrays: dict[str, Any], name: str, used: list[str]) -> None:
-    for key in arrays.keys() - used:
+    for key in sorted(arrays.keys() - used):
         if re.fullmatch(r"(test_)?(inputs|points|values|sensors)|\w_(train|test)\d?", key):
             raise ValueError(f"layout {name} has no place for '{key}': complete or drop it")
         if key not in ("x", "y", "z", "t") or not name.startswith(("fno", "burgers")):
@@ -284,6 +326,17 @@ def _with_sensors(part: Functions, key: str, arrays: dict[str, Any]) -> Function
             "if they are transposed, put the channels last"
         )
     return part
+
+
+def _on_a_line(part: Functions) -> Functions:
+    """With no values to count, a row of 2 or 3 positions on a line looks like a single point."""
+    points = part.points
+    if part.values is not None or points is None or points.ndim == 3 or points.shape[1] == 1:
+        return part
+    if len(points) not in (1, len(part.inputs)):
+        return part
+    is_shared = (points == points[0]).all()
+    return part._replace(points=points[0, :, None] if is_shared else points[..., None])
 
 
 def sensor_order(given: np.ndarray, wanted: np.ndarray) -> np.ndarray | None:
@@ -363,9 +416,17 @@ def _read_folder(folder: Path, decimal: str | None, labelled: bool) -> list[Func
 
 
 def read(
-    path: Path, layout: str | None = None, decimal: str | None = None, labelled: bool = True
+    path: Path,
+    layout: str | None = None,
+    decimal: str | None = None,
+    labelled: bool = True,
+    d: int | None = None,
 ) -> list[Functions]:
-    """The functions in a file or a folder: one set, or a training set and a held-out one."""
+    """The functions in a file or a folder: one set, or a training set and a held-out one.
+
+    Unless `labelled`, the values may be missing. The model's number of coordinates, `d`, then
+    settles what their shape would have.
+    """
     if not path.exists():
         raise ValueError(f"{path} does not exist")
     if path.is_dir() or path.name.lower() in ("inputs.csv", "values.csv"):
@@ -383,7 +444,8 @@ def read(
         if not layout:
             _refuse_dropped_keys(arrays, name, taken)
     except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+        keys_found = ", ".join(arrays) or "none"
+        raise ValueError(f"{path} (keys: {keys_found}): {error}") from None
     ignored = ", ".join(key for key in arrays if key not in taken)
     say(f"{path}: layout {name} ({', '.join(used)})" + (f"; ignored {ignored}" if ignored else ""))
-    return parts
+    return [_on_a_line(part) for part in parts] if d == 1 else parts
