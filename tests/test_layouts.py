@@ -165,7 +165,7 @@ def test_csv_tables_read_back_however_they_are_saved(style, tmp_path):
     [
         ("", "is empty"),
         ("function,x,input\n", "no rows"),
-        ("a,b\n1,2\n", "no header"),
+        ("a,b\n1,2\n", "no header .* 'function' and 'input'. It begins 'a,b'"),
         ("function,x,input\na,0,1\na,1,nan\n", "line 3: 'nan'"),
         ("function,x,input\na,0,1\na,1,\n", "line 3: ''"),
         ("function,x,input\na,0,1\na,1", "line 3: 2 cells"),
@@ -182,8 +182,9 @@ def test_csv_tables_read_back_however_they_are_saved(style, tmp_path):
 def test_bad_tables_name_their_fault(table, cause, tmp_path):
     (tmp_path / "inputs.csv").write_text(table, "utf-8")
     (tmp_path / "values.csv").write_text("function,x,value\na,0,1\n")
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(ValueError, match=cause) as refusal:
         read(tmp_path)
+    assert str(tmp_path / "inputs.csv") in str(refusal.value)
 
 
 def test_the_decimal_flag_settles_thousands(tmp_path):
@@ -411,6 +412,36 @@ def test_a_refusal_names_the_keys_found_and_those_wanted(tmp_path):
         cause = f"data.npz .keys: {keys.replace(' ', ', ')}.*inputs, points, values; or .*a, u$"
         with pytest.raises(ValueError, match=cause):
             read(path)
+
+
+@pytest.mark.parametrize("prefix", ["", "test_"])
+@pytest.mark.parametrize("blank", [False, True])
+def test_tables_predict_less_their_values(prefix, blank, tmp_path):
+    for seed in SEEDS:
+        f = random_functions(seed)
+        write_tables(tmp_path, f)
+        header, *lines = (tmp_path / "values.csv").read_text("utf-8").splitlines()
+        header = header if blank else header.split(",value")[0]
+        lines = [line.split(",café")[0] + ",," * blank for line in lines]
+        (tmp_path / f"{prefix}values.csv").write_text("\n".join([header, *lines]))
+        (tmp_path / f"{prefix}inputs.csv").write_bytes((tmp_path / "inputs.csv").read_bytes())
+        assert_same(read(tmp_path, labelled=False)[-1], f._replace(values=None))
+        with pytest.raises(ValueError, match=f"{prefix}values.csv"):
+            read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "table, cause",
+    [
+        ("function,depth,value\na,0,1\n", "values.csv needs a coordinate.* function, value, depth"),
+        ("function,x,y,z,t,value\na,0,0,0,0,1\n", "values.csv .* the limit is 3"),
+    ],
+)
+def test_bad_tables_of_values_name_their_fault(table, cause, tmp_path):
+    (tmp_path / "inputs.csv").write_text("function,input\na,1\n")
+    (tmp_path / "values.csv").write_text(table)
+    with pytest.raises(ValueError, match=cause):
+        read(tmp_path)
 
 
 def test_a_pickle_runs_no_code(tmp_path):

@@ -20,8 +20,11 @@ SPACE = rf".?.?m|\w*met(er|re)s?|in\w*|ft|feet|px|pixels?|rad\w*|deg(rees?)?|.?h
 PURE = r"|-|1|a\.?u\.?|units?|norm\w*|non-?dim\w*|dimensionless|./."
 COORDINATES = {"x": SPACE, "y": SPACE, "z": SPACE, "t": TIME}  # and the units that each may have
 
+Rows = dict[int, list[str]]  # by line
+
 
 class Table(NamedTuple):
+    path: Path
     coordinates: dict[str, str]  # name -> unit
     channels: dict[str, str]
     ignored: list[str]
@@ -54,18 +57,28 @@ def _unit(cell: str) -> str:
     return found[1].strip() if found else ""
 
 
-def _header_and_rows(path: Path, channel: str) -> tuple[list[str], dict[int, list[str]]]:
-    """The header is the first line that names a function and a channel. Rows are by line."""
+def _header_and_rows(path: Path, channel: str, labelled: bool) -> tuple[list[str], Rows]:
+    """The header is the first line that names a function, and a channel or else a coordinate."""
     lines = _lines(path)
     for start, line in enumerate(lines[:100]):
         for delimiter in ",;\t|":
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             header = [_name(cell) for cell in cells]
-            if "function" in header and any(name.startswith(channel) for name in header):
+            has_channel = any(name.startswith(channel) for name in header)
+            has_points = not labelled and any(name in COORDINATES for name in header)
+            if "function" in header and (has_channel or has_points):
                 reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
                 rows = [(start + 1 + reader.line_num, [*map(_bare, row)]) for row in reader]
                 return cells, {number: row for number, row in rows if any(row)}
-    raise ValueError(f"{path} has no header with the columns 'function' and '{channel}'")
+    wanted = f"'{channel}'" if labelled else "x, y, z or t"
+    raise ValueError(
+        f"{path} has no header with the columns 'function' and {wanted}. "
+        f"It begins {_bare(lines[0])[:200]!r}"
+    )
+
+
+def _column(rows: Rows, index: int) -> list[str]:
+    return [row[index] if index < len(row) else "" for row in rows.values()]
 
 
 def _decimal_mark(path: Path, cells: list[tuple[int, str]]) -> str:
@@ -102,10 +115,15 @@ def _number(path: Path, line: int, cell: str, mark: str) -> float:
     return number
 
 
-def read_table(path: Path, channel: str, decimal: str | None = None) -> Table:
-    """The table whose channels are the columns that start with `channel`, sorted by name."""
+def read_table(
+    path: Path, channel: str, decimal: str | None = None, labelled: bool = True
+) -> Table:
+    """The table whose channels are the columns that start with `channel`, sorted by name.
+
+    Unless `labelled`, those columns may be missing, or all blank.
+    """
     try:
-        titles, rows = _header_and_rows(path, channel)
+        titles, rows = _header_and_rows(path, channel, labelled)
     except csv.Error as error:
         raise ValueError(f"{path} is not a CSV table: {error}") from error
     header = list(map(_name, titles))
@@ -119,6 +137,8 @@ def read_table(path: Path, channel: str, decimal: str | None = None) -> Table:
             )
     channels = [name for name in header if name.startswith(channel)]
     channels.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(9), name))
+    if not labelled and not any(any(_column(rows, header.index(name))) for name in channels):
+        channels = []
     used = ["function", *coordinates, *channels]
     if any(header.count(name) > 1 for name in used):
         raise ValueError(f"{path} names a column twice: {', '.join(header)}")
@@ -127,7 +147,7 @@ def read_table(path: Path, channel: str, decimal: str | None = None) -> Table:
 
     label, *columns = (header.index(name) for name in used)
     for line, row in rows.items():
-        if len(row) <= max(label, *columns) or any(row[len(header) :]):
+        if len(row) <= max([label, *columns]) or any(row[len(header) :]):
             raise ValueError(f"{path}, line {line}: {len(row)} cells under {len(header)} columns")
         if not row[label]:
             raise ValueError(f"{path}, line {line}: the function's label is missing")
@@ -150,4 +170,4 @@ def read_table(path: Path, channel: str, decimal: str | None = None) -> Table:
                 " holds a coordinate, call it x, y, z or t; if not, delete it"
             )
     where, what = ({name: units[name] for name in names} for names in (coordinates, channels))
-    return Table(where, what, ignored, arrays)
+    return Table(path, where, what, ignored, arrays)

@@ -369,26 +369,33 @@ def _paired(inputs: Table, values: Table) -> dict[str, np.ndarray]:
         plain = [[re.sub(r"[^ -~]", "?", label) for label in each] for each in labels]
         labels = plain if all(len(set(each)) == len(each) for each in plain) else labels
     if unpaired := set(labels[0]) ^ set(labels[1]):
-        raise ValueError(f"function {min(unpaired)} is in only one of the two tables")
+        both = f"{inputs.path} and {values.path.name}"
+        raise ValueError(f"function {min(unpaired)} is in only one of the two tables, {both}")
     rows = dict(zip(labels[1], values.functions.values(), strict=True))
     return {label: rows[label] for label in labels[0]}
 
 
 def _from_tables(inputs: Table, values: Table | None) -> Functions:
-    readings, d_s = _stack(inputs.functions, "readings"), len(inputs.coordinates)
+    readings = _stack(inputs.functions, f"readings in {inputs.path}")
+    d_s = len(inputs.coordinates)
     sensors = readings[0, :, :d_s] if d_s else None
     if sensors is not None:
         for i, label in enumerate(inputs.functions):
             if (order := sensor_order(readings[i, :, :d_s], sensors)) is None:
-                raise ValueError(f"function {label} has sensors at other positions than the first")
+                fault = f"function {label} has sensors at other positions than the first"
+                raise ValueError(f"{inputs.path}: {fault}, but all must share them")
             readings[i] = readings[i, order]
     columns = {"sensor coordinates": inputs.coordinates, "input channels": inputs.channels}
     if values is None:
         return Functions(readings[..., d_s:], sensors=sensors, columns=columns)
-    rows = _stack(_paired(inputs, values), "points")
     if not (d := len(values.coordinates)):
-        raise ValueError("the table of values needs a coordinate column: x, y, z or t")
-    functions = _aligned(readings[..., d_s:], rows[..., :d], rows[..., d:])
+        found = ", ".join(["function", *values.channels, *values.ignored])
+        raise ValueError(f"{values.path} needs a coordinate column, x, y, z or t. It has {found}")
+    if d > 3:
+        raise ValueError(f"{values.path} has the coordinates x, y, z and t: the limit is 3")
+    rows = _stack(_paired(inputs, values), f"points in {values.path}")
+    known = rows[..., d:] if values.channels else None
+    functions = _aligned(readings[..., d_s:], rows[..., :d], known)
     columns |= {"coordinates": values.coordinates, "output channels": values.channels}
     return functions._replace(sensors=sensors, coordinates=(*values.coordinates,), columns=columns)
 
@@ -399,9 +406,10 @@ def _read_folder(folder: Path, decimal: str | None, labelled: bool) -> list[Func
     def table(name: str, channel: str, needed: bool) -> Any:
         if name not in files:
             if needed:
-                raise ValueError(f"{folder} has no {name}")
+                tables = ", ".join(sorted(file for file in files if file.endswith(".csv")))
+                raise ValueError(f"{folder} has no {name}. Its tables are: {tables or 'none'}")
             return None
-        found = read_table(files[name], channel, decimal)
+        found = read_table(files[name], channel, decimal, labelled=needed)
         ignored = f"; ignored {', '.join(found.ignored)}" if found.ignored else ""
         say(f"{files[name]}: columns {', '.join(found.coordinates | found.channels)}{ignored}")
         return found
@@ -411,7 +419,7 @@ def _read_folder(folder: Path, decimal: str | None, labelled: bool) -> list[Func
         if not prefix or files.keys() & {"test_inputs.csv", "test_values.csv"}:
             inputs = table(f"{prefix}inputs.csv", "input", True)
             parts.append(_from_tables(inputs, table(f"{prefix}values.csv", "value", labelled)))
-    match_columns(parts[0].columns, parts[-1].columns, "the test tables")
+    match_columns(parts[0].columns, parts[-1].columns, f"the test tables in {folder}")
     return parts
 
 
