@@ -444,6 +444,29 @@ def test_bad_tables_of_values_name_their_fault(table, cause, tmp_path):
         read(tmp_path)
 
 
+@pytest.mark.parametrize(
+    "title, cells",
+    [
+        ("time_s", "0.5 0 0 0.5"),
+        ("depth", "0 1 0 1"),
+        ("clock", "09:00 09:30 09:30 09:00"),
+        ("gauge", "left right right left"),
+        ("", "1 0 2 3"),
+    ],
+)
+def test_a_column_that_may_be_a_position_is_not_dropped(title, cells, tmp_path):
+    lines = [f"{label},{cell},7" for label, cell in zip("aabb", cells.split(), strict=True)]
+    (tmp_path / "inputs.csv").write_text("\n".join([f"function,{title},input", *lines]))
+    with pytest.raises(ValueError, match=f"inputs.csv.* If {title or 'column 2'} holds a coord"):
+        read(tmp_path, labelled=False)
+
+
+def test_columns_that_cannot_be_positions_are_ignored(tmp_path):
+    table = ",function,batch,input,remark\n0,a,1,5,\n1,a,1,4,checked\n2,b,2,3\n3,b,2,6,\n"
+    (tmp_path / "inputs.csv").write_text(table)
+    assert read(tmp_path, labelled=False)[0].inputs[..., 0].tolist() == [[5, 4], [3, 6]]
+
+
 def test_a_pickle_runs_no_code(tmp_path):
     class MakesAFolder:
         def __reduce__(self):

@@ -115,6 +115,23 @@ def _number(path: Path, line: int, cell: str, mark: str) -> float:
     return number
 
 
+def _counts_rows(cells: list[str]) -> bool:
+    """Whether these are the numbers of the table's rows, as pandas and R write them."""
+    return any(cells == [str(first + i) for i in range(len(cells))] for first in (0, 1))
+
+
+def _told_apart(places: list[tuple], cells: list[str]) -> str | None:
+    """A function with different cells at one position: their column may be a position too.
+
+    A place is a row's function and coordinates. With no coordinates, all its rows share one.
+    """
+    seen: dict[tuple, str] = {}
+    for place, cell in zip(places, cells, strict=True):
+        if cell and seen.setdefault(place, cell) != cell:
+            return place[0]
+    return None
+
+
 def read_table(
     path: Path, channel: str, decimal: str | None = None, labelled: bool = True
 ) -> Table:
@@ -157,17 +174,25 @@ def read_table(
         mark = _decimal_mark(path, [(line, row[i]) for line, row in rows.items() for i in columns])
 
     functions: dict[str, list[list[float]]] = {}
+    places = []
     for line, row in rows.items():
         numbers = [_number(path, line, row[i], mark) for i in columns]
         functions.setdefault(row[label].casefold(), []).append(numbers)
+        places.append((row[label].casefold(), *numbers[: len(coordinates)]))
+    for i, name in enumerate(header):
+        if name in used:
+            continue
+        cells = _column(rows, i)
+        # A count that runs on from one function to the next is no position.
+        if _counts_rows(cells) and (len(functions) > 1 or not name):
+            continue
+        if function := _told_apart(places, cells):
+            name = name or f"column {i + 1}"
+            raise ValueError(
+                f"{path}: function {function} has rows that differ in {name}, but in no "
+                f"coordinate. If {name} holds a coordinate, call it x, y, z or t; if not, delete it"
+            )
     ignored = [name for name in header if name and name not in used]
     arrays = {name: np.array(numbers) for name, numbers in functions.items()}
-    for name, array in arrays.items():
-        places = array[:, : len(coordinates)]
-        if coordinates and ignored and len(np.unique(places, axis=0)) < len(places):
-            raise ValueError(
-                f"{path}: function {name} has several rows at one position. If {', '.join(ignored)}"
-                " holds a coordinate, call it x, y, z or t; if not, delete it"
-            )
     where, what = ({name: units[name] for name in names} for names in (coordinates, channels))
     return Table(path, where, what, ignored, arrays)
