@@ -18,7 +18,6 @@ from scipy import fft
 from scipy.interpolate import CubicSpline
 
 __all__ = [
-    "data_set",
     "random_periodic_field",
     "random_rough_field",
     "random_smooth_field",
@@ -33,6 +32,12 @@ TOLERANCE = 1e-5
 # Functions solved together. So few keep each matrix product below the size at which BLAS hands it
 # to threads, which spin, and wait long for each other whenever another program holds a core.
 CHUNK = 32
+
+
+def unit_grid(*sides: int) -> np.ndarray:  # (number of nodes, len(sides)), row by row
+    axes = np.meshgrid(*(np.linspace(0, 1, n) for n in sides), indexing="ij")
+    return np.stack(axes, axis=-1).reshape(-1, len(sides))
+
 
 # --------------------------------------------------------------------------------------------
 # Random input functions. Function i is the same whatever `count` is.
@@ -288,29 +293,3 @@ def solve_poisson(
         smooth = np.einsum("ik,jk->ij", sines * np.exp(-s * k**2), hats)  # not by BLAS: see CHUNK
         u += smooth @ f @ (step * s * smooth.T)
     return u / conductivity
-
-
-# --------------------------------------------------------------------------------------------
-# The benchmarks' data sets
-# --------------------------------------------------------------------------------------------
-
-BENCHMARKS: dict[str, tuple[Callable, Callable]] = {
-    "dr": (random_smooth_field, solve_diffusion_reaction),
-    "burgers": (random_periodic_field, solve_burgers),
-    "poisson": (random_rough_field, solve_poisson),
-}
-
-
-def unit_grid(*sides: int) -> np.ndarray:  # (number of nodes, len(sides)), row by row
-    axes = np.meshgrid(*(np.linspace(0, 1, n) for n in sides), indexing="ij")
-    return np.stack(axes, axis=-1).reshape(-1, len(sides))
-
-
-def data_set(pde: str, stream: int, count: int, solved: bool = True) -> tuple[np.ndarray, ...]:
-    """Inputs (N, m, 1) from one random stream; if `solved`, points (P, 2) and values (N, P, 1)."""
-    random_inputs, solve = BENCHMARKS[pde]
-    a = random_inputs(np.random.default_rng(stream), count)
-    if not solved:
-        return (a.reshape(count, -1, 1),)
-    u = solve(a)
-    return a.reshape(count, -1, 1), unit_grid(*u.shape[1:]), u.reshape(count, -1, 1)

@@ -1,14 +1,8 @@
 """Facts about the method and its solvers, in the order of the two files."""
 
-import inspect
-import json
-import os
-import re
-import signal
-import subprocess
-import sys
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import jax
@@ -21,6 +15,7 @@ from scipy.special import ive
 
 import deeponet_attention as da
 import solvers
+from deeponet_support import checkpoints, scales
 
 ROOT = Path(__file__).parent
 PI = np.pi
@@ -37,17 +32,17 @@ def distance(a, b):
 
 
 def problem_of(pde, **settings):
-    return da.BENCHMARKS[pde](da.configure(pde=pde, **settings))
+    return da.problem_for(da.configure(pde=pde, **settings))
 
 
 def untrained(problem=None, **settings):
     """A model with random parameters (NumPy draws them: JAX would compile for each shape)."""
     config = da.configure(**TINY | settings)
-    problem = problem or da.BENCHMARKS[config.pde](config)
-    shapes = jax.eval_shape(lambda: da.init_params(jax.random.key(0), config, problem))
-    draw = rng().normal
+    problem = problem or da.problem_for(config)
+    draw, shapes = rng().normal, da.shapes(config, problem)
     params = jax.tree.map(lambda x: draw(0, 0.5, x.shape).astype(np.float32), shapes)
-    return da.Model(params, config, problem, *[da.Scale((0.0,), (1.0,))] * 3)
+    scales = *[da.Scale((0.0,), (1.0,))] * 3, da.unit_box(problem.sensors)
+    return da.Model(params, config, problem, *scales, da.one_head_fast)
 
 
 @pytest.fixture
@@ -142,8 +137,8 @@ def test_time_stepping_is_of_fourth_order():  # v' = -2v + v² has v = 2 / (1 + 
     [("dr", 16, 300, 4), ("burgers", 12, 400, 4), ("poisson", 64, 30_000, 2)],
 )
 def test_solvers_converge_and_choose_enough_resolution(pde, coarse, fine, order):
-    random_inputs, solve = solvers.BENCHMARKS[pde]
-    a = random_inputs(rng(), 6)
+    solve = getattr(solvers, "solve_" + {"dr": "diffusion_reaction"}.get(pde, pde))
+    a = da.BENCHMARKS[pde][1](rng(), 6)
     refined = solve(a, resolution=fine)
     assert max(map(distance, solve(a), refined)) < 1e-5
     errors = [distance(solve(a, resolution=n), refined) for n in (coarse, 2 * coarse)]
@@ -229,15 +224,21 @@ def test_the_aligned_encodings_match_tokens_to_queries_and_resolve_the_grid():
 
 def paper_model(**settings):
     config = da.configure(preset="paper", train_functions=8, **settings)
-    inputs = rng().normal(size=(8, len(da.BENCHMARKS[config.pde](config).sensors), 1))
-    task = da.Task(da.BENCHMARKS[config.pde](config), da.Data(inputs), None)
-    return da._prepare(config, task, jax.random.key(0))
+    problem = da.problem_for(config)
+    train = da.Data(rng().normal(size=(8, len(problem.sensors), 1)))
+    model = da.first_model(config, problem, train, None, None)
+    return model, jax.device_put(scales.standardised(model, train))
+
+
+def encoded(model, a):
+    problem = model.problem
+    return da.encode(model.params, model.config, problem, a, problem.sensors, model.head)
 
 
 def test_balanced_tokens_start_by_telling_where_they_are_without_a_common_offset():
     def position_and_offset(init):
         model, _ = paper_model(loss="physics", init=init)
-        ((keys, _),) = da.encode(model.params, model.config, model.problem, jnp.zeros((100, 1)))
+        ((keys, _),) = encoded(model, jnp.zeros((100, 1)))
         return keys.var(axis=0).mean(), (keys.mean(axis=0) ** 2).mean()
 
     (faint, large), (clear, small) = map(position_and_offset, ("plain", "balanced"))
@@ -246,9 +247,12 @@ def test_balanced_tokens_start_by_telling_where_they_are_without_a_common_offset
 
 def test_balanced_values_amplify_no_rounding_error():  # a periodic γ is alike at 0 and 1
     problem = da.Problem([0, 1], [[0], [1]], (("harmonics", 2),), WAVES)
-    model = untrained(problem)
-    before = model.params["token_ffn"][0]["w"].copy()
-    after = da._balanced(model.params, model.config, problem)["token_ffn"][0]["w"]
+    before, after = (
+        da.init_params(jax.random.key(0), da.configure(**TINY, init=init), problem)
+        for init in ("plain", "balanced")
+    )
+    assert not np.array_equal(before["embed"][0]["w"], after["embed"][0]["w"])
+    before, after = (params["token_ffn"][0]["w"] for params in (before, after))
     assert np.array_equal(before, after)
 
 
@@ -264,8 +268,7 @@ def test_balanced_values_keep_fast_waves_from_swamping_the_residual():
 def test_the_paper_presets_parameters_grow_with_depth_as_the_papers_do():
     def count(depth):
         config = da.configure(preset="paper", depth=depth)
-        init = partial(da.init_params, config=config, problem=problem_of("dr"))
-        return sum(x.size for x in jax.tree.leaves(jax.eval_shape(init, jax.random.key(0))))
+        return sum(x.size for x in jax.tree.leaves(da.shapes(config, problem_of("dr"))))
 
     assert round(count(8) / count(1), 1) == 2.9
 
@@ -274,59 +277,6 @@ def test_an_untrained_query_scores_highest_the_token_that_resembles_it():
     block = da.init_block(jax.random.key(0), 8)
     scores = np.array(block["q"] @ block["k"].T)  # between the unit vectors
     assert np.linalg.eigvalsh(scores + scores.T).min() > 0
-
-
-def lifted(row):
-    """An empty module with just what one row of the table in docs/usage.md names; and its size."""
-    page = (ROOT / "docs/usage.md").read_text("utf-8")
-    header = re.search(r"## Copy a piece.*?```python\n(.*?)```", page, re.S)[1]
-    names = re.findall(r"`(\w+)`", re.search(rf"^\| {row} \|.*", page, re.M)[0])
-    source = "".join(inspect.getsource(getattr(da, name)) for name in names)
-    module = {}
-    exec(header + source, module)
-    code = [line for line in source.splitlines() if not re.match(r'\s*(#|"""|$)', line)]
-    return module, len(code)
-
-
-@pytest.mark.parametrize("variant, lines", [(1, 28), (2, 88)])
-def test_a_variant_lifts_out_into_an_empty_module_and_trains_there(variant, lines):
-    module, size = lifted(f"Variant {variant}")
-    assert size <= lines and not module.keys() & {"Config", "Problem"}
-    sensors, key = da.unit_grid(9), jax.random.key(0)
-    if variant == 1:
-        params, u = module["init_deeponet"](key, m=9, d=1, width=8), module["deeponet"]
-    else:
-        params = module["init_attention_deeponet"](key, d=1, width=8)
-        u = partial(module["attention_deeponet"], sensors=sensors)
-    a = (rng().normal(size=(8, 2)) @ np.cos([[0], [3]] * sensors.T))[..., None]
-    on_grid = jax.vmap(jax.vmap(u, (None, None, 0)), (None, 0, None))
-
-    def step(params, _):  # towards the running mean of a
-        def loss(params):
-            return jnp.mean((on_grid(params, a, sensors) - a.cumsum(axis=1) / 9) ** 2)
-
-        value, grads = jax.value_and_grad(loss)(params)
-        return jax.tree.map(lambda w, g: w - 0.03 * g, params, grads), value
-
-    params, losses = jax.lax.scan(step, params, length=500)
-    assert losses[-1] < 0.1 * np.var(a.cumsum(axis=1) / 9)
-
-    problem = da.Problem(sensors, np.array([[0.0], [1]]), *[(("waves", 3),)] * 2)
-    model = replace(untrained(problem, variant=variant, heads=2), params=params)
-    assert np.allclose(
-        da.predict(model, a, sensors), jax.jit(on_grid)(params, a, sensors), atol=1e-5
-    )
-
-
-def test_the_physics_loss_lifts_out():
-    module, _ = lifted("The two losses")
-    points = jnp.array([[1.0], [3], [4]])
-    conditions = {"edge": lambda u, a, x: u(x) - a}
-    terms = module["physics_mismatches"](jnp.square, 6, lambda u, a, x: u(x), conditions, points, 2)
-    terms |= module["data_mismatches"](jnp.square, points, points)
-    assert module["mean_squares"](terms) == {"residual": 41, "edge": 100, "data": 60}
-    u, slopes, curvatures = module["derivatives"](lambda x: x[0] ** 3 * x[1], jnp.array([2.0, 5]))
-    assert np.allclose([u, *slopes, *curvatures], [40, 60, 8, 60, 0])
 
 
 # The five variants ----------------------------------------------------------------------------
@@ -389,7 +339,7 @@ def test_each_variant_is_the_papers_and_treats_points_one_by_one(variant, depth)
     assert np.allclose(u, by_the_book(model, a[0], x), atol=1e-4)
     draw = rng()
     for i, place in draw.integers(6, size=(20, 2)):  # any point, in any place among any others
-        others = draw.uniform(-1, 2, (6, 2))
+        others = draw.random((6, 2))
         others[place] = x[i]
         assert da.predict(model, a, others)[0, place] == pytest.approx(u[i], abs=1e-6)
 
@@ -550,12 +500,13 @@ def test_conditions_look_at_the_right_places(float64):
 def test_the_encoder_runs_once_for_each_function(loss, monkeypatch):
     calls, encode = [], da.encode
 
-    def counted(params, config, problem, a):
+    def counted(params, config, problem, a, *rest):
         jax.debug.callback(calls.append, a)
-        return encode(params, config, problem, a)
+        return encode(params, config, problem, a, *rest)
 
     monkeypatch.setattr(da, "encode", counted)
-    model = untrained(loss=loss, variant=1, functions=3, condition_weight=7.0)
+    weighted = {} if loss == "data" else dict(condition_weight=7.0)
+    model = untrained(loss=loss, variant=1, functions=3, **weighted)
     data = da.Data(rng().normal(size=(5, 100, 1)), rng().random((9, 2)), np.ones((5, 9, 1)))
     total, terms = jax.jit(lambda data: da.batch_loss(model, data, jax.random.key(0)))(data)
     jax.effects_barrier()
@@ -583,28 +534,34 @@ def test_the_data_term_is_the_mean_square_over_points_and_channels():
     model = untrained(da.Problem(da.unit_grid(3), da.UNIT_SQUARE, (), (), 1, 2), variant=1)
     a, x = rng().normal(size=(2, 3, 1)), rng().random((2, 5, 2))
     data = da.Data(a, x, da.predict(model, a, x) + [1, 3])
-    assert jax.jit(da.data_loss)(model, data, 1, jax.random.key(0))["data"] == pytest.approx(5)
+    assert jax.jit(da.batch_loss)(model, data, jax.random.key(0))[0] == pytest.approx(5)
 
 
-def test_a_reference_of_zeros_borrows_the_mean_norm():
-    reference = np.array([[3.0, 4], [0, 0], [0, 7]])[..., None] * [1, 0]
-    errors = da.relative_errors(reference + np.array([[0], [2]]), reference)
+@pytest.mark.parametrize("nothing", [0, 1e-15])
+def test_a_reference_near_zero_borrows_the_mean_norm(nothing):
+    reference = np.array([5.0, nothing, 7])[:, None, None] * np.full((100, 2), [0.1, 0])
+    errors = da.relative_errors(reference + 0.2, reference)
     assert np.allclose(errors, [[2 / 5, 2], [2 / 4, 2], [2 / 7, 2]])
+
+
+@pytest.mark.parametrize("points", [1, 2, 3, 10])
+def test_with_few_points_the_score_is_still_near_that_of_the_whole_set(points):
+    reference, noise = rng().normal(size=(2, 5000, points, 1))
+    assert 0.007 < da.relative_errors(reference + 0.01 * noise, reference).mean() < 0.014
 
 
 def test_the_physics_terms_are_mean_squares_over_the_whole_box():
     box = np.array([[1.0, 0], [3, 1]])  # the means of x² and t² are 13/3 and 1/3
     mismatches = dict(residual=lambda u, a, x: x[:1], conditions={"edge": lambda u, a, x: x[1:]})
-    model = untrained(
-        da.Problem(da.unit_grid(3), box, (), (), **mismatches), variant=1, points=20_000
-    )
+    problem = da.Problem(da.unit_grid(3), box, (), (), **mismatches)
+    model = untrained(problem, variant=1, loss="physics", points=20_000)
     model = replace(model, x_scale=da.Scale((1.0, 0.0), (2.0, 1.0)))
-    terms = jax.jit(da.physics_loss)(model, da.Data(np.ones((1, 3, 1))), 0, jax.random.key(0))
+    _, terms = jax.jit(da.batch_loss)(model, da.Data(np.ones((1, 3, 1))), jax.random.key(0))
     assert [terms["residual"], terms["edge"]] == pytest.approx([13 / 3, 1 / 3], rel=0.05)
 
 
 def test_the_rate_warms_up_then_falls_on_a_parabola():
-    optimizer = da.make_optimizer(da.configure(optimizer="adam", steps=1000, learning_rate=0.1))
+    optimizer = da.optimizer_for(da.configure(optimizer="adam", steps=1000, learning_rate=0.1))
 
     def step(state, _):  # with a steady gradient, Adam's update is its rate
         return optimizer.update(jnp.array(-0.5), state)[::-1]
@@ -620,17 +577,20 @@ def test_held_out_inputs_are_fixed_and_apart(pde):
     other, validation = da.benchmark(config), da.benchmark(config, validation=True)
     assert len(one.test.inputs) == 200 and np.array_equal(one.test.inputs, other.test.inputs)
     assert other.train.values is None
+    sizes = np.linalg.norm(one.test.values, axis=1)  # none borrows a norm: the score is the paper's
+    assert np.allclose(da.relative_errors(one.test.values * 1.5, one.test.values), 0.5)
+    assert sizes.min() > 0.1 * sizes.mean()
     everything = np.concatenate([other.train.inputs, other.test.inputs, validation.test.inputs])
     assert len(np.unique(everything[:, 5].round(12))) == len(everything)
 
 
 def test_a_data_set_pairs_each_value_with_its_point():  # Burgers' u at t = 0 is its input
-    inputs, points, values = solvers.data_set("burgers", 0, 2)
+    inputs, points, values = da.data_set("burgers", 0, 2)
     assert np.allclose(values[:, points[:, 1] == 0], inputs)
 
 
 def test_presets_are_shared_by_the_variants_and_paper_keeps_the_protocol():
-    for preset, pde, loss in da.BUDGETS:
+    for preset, pde, loss in product(da.PRESETS, da.BENCHMARKS, ["data", "physics"]):
         configs = [da.configure(preset=preset, pde=pde, loss=loss, variant=v) for v in da.VARIANTS]
         assert len({replace(config, variant=1) for config in configs}) == 1
         if preset == "paper":
@@ -652,22 +612,22 @@ def test_physics_training_never_reads_a_solution():
     assert same_parameters(da.run(config, task=task)[0], with_nan[0])
 
 
-def test_the_tutorials_first_run_learns_from_the_pde_alone():
-    assert da.first_run(steps=1000) < 0.12
+def test_the_defaults_that_a_reader_sees_are_those_that_run():
+    assert da.Config() == da.configure()
 
 
 def test_a_short_run_lowers_the_error_several_times_over():
     config = da.configure(width=16, functions=4, train_functions=200, steps=2000, optimizer="muon")
     model, result = da.run(config)
-    test = da.benchmark(config).test
-    start, _ = da._prepare(config, da.benchmark(config), jax.random.key(0))
+    problem, train, test = da.benchmark(config)
+    start = da.first_model(config, problem, train, None, None)
     before = distance(da.predict(start, test.inputs[:20], test.points), test.values[:20])
     assert result["error_mean"] < min(0.1, before / 10)
     first = distance(da.predict(model, test.inputs[:1], test.points), test.values[:1])
     assert result["errors"][0] == pytest.approx(first)
 
 
-# The finish, and the yardstick ----------------------------------------------------------------
+# The finish -----------------------------------------------------------------------------------
 
 
 def test_a_gauss_newton_step_is_the_solution_nearest_its_guess_or_else_nothing(float64):
@@ -687,21 +647,26 @@ def test_a_few_large_and_nearly_equal_rows_do_not_break_the_factorisation():
 
 
 @pytest.mark.parametrize("loss, variant", [("data", 5), ("physics", 1)])
-def test_the_finish_linearises_the_mismatches_that_the_loss_squares(loss, variant):
+def test_the_finish_linearises_the_mismatches_that_the_loss_squares(loss, variant, monkeypatch):
     problem = da.Problem(da.unit_grid(3), da.UNIT_SQUARE, WAVES, WAVES, 1, 2)
     problem = replace(problem, residual=lambda u, a, x: u(x) * x - a[0])
-    model = untrained(problem, variant=variant, loss=loss, points=2000, finish_points=2000)
-    data = da.Data(*(rng().random(shape) for shape in [(1, 3, 1), (9, 2), (1, 9, 2)]))
-    term, key = "data" if loss == "data" else "residual", jax.random.key(0)
+    sizes = dict(points=2000, finish_points=200, finish_functions=4, optimizer="gauss-newton")
+    model = untrained(problem, variant=variant, loss=loss, **sizes)
+    data = jax.device_put(da.Data(*(rng().random(n) for n in [(1, 3, 1), (9, 2), (1, 9, 2)])))
+    key, seen = jax.random.key(0), []
+    monkeypatch.setattr(da, "gauss_newton", lambda j, r, guess, _: seen.append((r, j)) or guess)
 
     @jax.jit
-    def both(data):
-        w, _ = ravel_pytree(da.movable(model))
-        whole = jax.value_and_grad(lambda w: da.batch_loss(da.with_weights(model, w), data, key)[0])
-        return whole(w), da.linearise(model, data, term, jnp.zeros(2, int), key)
+    def both(model):
+        def loss(moving):
+            return da.batch_loss(replace(model, params=model.params | moving), data, key)[0]
 
-    (value, gradient), (r, jacobian) = jax.device_get(both(data))
-    assert r @ r == pytest.approx(value, rel=0.05) and distance(2 * r @ jacobian, gradient) < 0.1
+        da.finishing_step(da.begin_finish(da.State(model, None)), data, key)
+        value, gradient = jax.value_and_grad(loss)(da.movable(model))
+        return value, ravel_pytree(gradient)[0], *seen[0]
+
+    value, gradient, r, jacobian = jax.device_get(both(model))
+    assert r @ r == pytest.approx(value, rel=0.1) and distance(2 * r @ jacobian, gradient) < 0.1
 
 
 def waves_task(noise=0.0):
@@ -720,13 +685,13 @@ FINISH |= dict(finish_share=0.4, finish_functions=16, finish_points=4)
 
 def errors_before_and_after_the_finish(task, path, **settings):
     model, result = da.run(da.configure(**FINISH | settings), task=task, checkpoint=path)
-    spare = da._restore(path, da._read(path)[1], model, "state/optimizer/2")
+    spare = checkpoints.read(path, da.Config).restored(model, "state/optimizer/best")
     before = da.relative_errors(da.predict(spare, *task.test[:2]), task.test.values).mean()
     return before, result["error_mean"]
 
 
 def test_the_finish_gains_much_and_resumes_exactly_in_either_phase(tmp_path, monkeypatch):
-    task, config, save = waves_task(), da.configure(**FINISH), da._save
+    task, config, save = waves_task(), da.configure(**FINISH), checkpoints.save
     before, after = errors_before_and_after_the_finish(task, tmp_path / "whole.npz")
     assert after < before / 3
 
@@ -734,12 +699,14 @@ def test_the_finish_gains_much_and_resumes_exactly_in_either_phase(tmp_path, mon
         save(*arguments)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(da, "_save", save_and_stop)
+    monkeypatch.setattr(checkpoints, "save", save_and_stop)
     for step in 170, 300, 340, 500:  # Muon, the switch, the finish, the end
         with pytest.raises(KeyboardInterrupt):
             da.run(config, 0, task, tmp_path / "broken.npz", checkpoint_every=170)
         assert np.load(tmp_path / "broken.npz")["state/step"] == step
-    whole, broken = (da._read(tmp_path / name)[1] for name in ("whole.npz", "broken.npz"))
+    whole, broken = (
+        checkpoints.read(tmp_path / f"{name}.npz", da.Config).arrays for name in ("whole", "broken")
+    )
     assert same_parameters(whole, broken)
     figure = da.draw(*da.run(config, 0, task, tmp_path / "broken.npz"))
     assert [300, 300] in [list(line.get_xdata()) for axes in figure.axes for line in axes.lines]
@@ -750,12 +717,12 @@ def test_an_exact_boundary_holds_after_loading_and_training_further(tmp_path):
     assert da.configure(**cell).boundary == "exact"
     assert da.configure(**cell, optimizer="muon").boundary == "soft"
     assert da.configure(**cell, preset="paper").boundary == "soft"
-    with pytest.raises(ValueError, match="poisson only"):
-        da.configure(boundary="exact")
+    with pytest.raises(ValueError, match="as poisson does"):
+        da.run(da.configure(boundary="exact"))
     config = da.configure(**TINY | cell, variant=1, boundary="exact")
     model, result = da.run(config, checkpoint=tmp_path / "exact.npz")
     loaded = da.load(tmp_path / "exact.npz")
-    further, _ = da.run(replace(config, boundary="soft", loss="data"), start=loaded)
+    further, _ = da.run(da.configure(**TINY, pde="poisson"), start=loaded)
     a, x, _ = result["example"]
     edge = ((x == 0) | (x == 1)).any(axis=1)
     assert np.allclose(da.predict(loaded, a, x), da.predict(model, a, x))
@@ -763,20 +730,10 @@ def test_an_exact_boundary_holds_after_loading_and_training_further(tmp_path):
         assert not u[edge].any() and u[~edge].all()
 
 
-def test_both_phases_as_one_program_end_on_the_same_model():
-    config = da.configure(**TINY | dict(variant=1, optimizer="gauss-newton", finish_share=0.5))
-    key = jax.random.key(0)
-    model, data = da._prepare(*da._adopt(config, waves_task()), key)
-    state = da.init_state(model, data, key)
-    whole, apart = (train(state, data, key, 5) for train in (da.train, da.descend_and_finish))
-    assert whole.step == apart.step == 5
-    assert distance(*(ravel_pytree(each.model)[0] for each in (whole, apart))) < 1e-3
-
-
 def test_a_finish_that_goes_astray_costs_nothing(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(da, "gauss_newton", lambda jacobian, r, guess, damping: guess + 1)
     before, after = errors_before_and_after_the_finish(waves_task(), tmp_path / "a.npz")
-    assert after == pytest.approx(before) and "Muon's model is kept" in capsys.readouterr().out
+    assert after == pytest.approx(before) and np.isfinite(after)
 
 
 def test_noisy_labels_end_no_worse_for_the_finish(tmp_path):
@@ -784,182 +741,6 @@ def test_noisy_labels_end_no_worse_for_the_finish(tmp_path):
     assert after <= 1.001 * before
 
 
-def test_any_steps_are_shared_between_the_phases_and_muon_keeps_its_settings():
+def test_any_steps_are_shared_between_the_phases():
     shares = [da.descent_steps(da.configure(steps=n, finish_share=0.2)) for n in (1, 4, 5, 99)]
     assert shares == [1, 4, 4, 80]
-    assert da.configure(optimizer="muon") == da.Config()
-
-
-def test_least_squares_is_exact_for_a_linear_map_and_does_not_fit_noise():
-    draw, x = rng(), da.unit_grid(7)
-    a = 300 + draw.normal(size=(80, 15, 2)) * [1, 1e-4]
-    u = ((a - 300).reshape(80, 30) @ draw.normal(size=(30, 7)) + 2)[..., None]
-    test = da.Data(a[60:], x, u[60:])
-    assert distance(da.least_squares(da.Data(a[:60], x, u[:60]), test), test.values) < 1e-8
-    noise = draw.normal(size=(32, 7, 1))  # with no ridge, 32 functions would give wild numbers
-    assert np.std(da.least_squares(da.Data(a[:32], x, noise), test)) < 0.5
-    assert da.least_squares(da.Data(a[:60], x / 2, u[:60]), test) is None
-
-
-# Files and the command line -------------------------------------------------------------------
-
-SETTINGS = TINY | {"pde": "poisson", "variant": 2, "encoding": "paper", "optimizer": "muon"}
-
-
-def flags(out, **settings):
-    pairs = (SETTINGS | settings | {"out": out}).items()
-    return [word for name, value in pairs for word in ("--" + name.replace("_", "-"), str(value))]
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
-@cache
-def finished_files(temporary):
-    assert da.main(flags(temporary / "finished")) == 0
-    return contents(temporary / "finished")
-
-
-@pytest.fixture
-def out(tmp_path, tmp_path_factory, capsys):
-    """A folder that holds a finished run."""
-    for name, content in finished_files(tmp_path_factory.getbasetemp()).items():
-        (tmp_path / name).write_bytes(content)
-    capsys.readouterr()
-    return tmp_path
-
-
-def test_a_run_writes_its_files_and_a_new_process_predicts_the_same(out):
-    assert contents(out).keys() == {"result.json", "seed0.npz", "seed0.png"}
-    result = json.loads((out / "result.json").read_text())
-    assert result.keys() >= {"config", "device", "parameters", "error_std", "format"}
-    assert 0 < result["least_squares_error"] < 2
-    assert min(result[k] for k in ("train_seconds", "compile_seconds", "inference_ms")) > 0
-    test = da.benchmark(da.configure(**SETTINGS)).test
-    np.savez(out / "in.npz", a=test.inputs[..., 0], x=test.points)
-    script = (
-        "import sys, numpy as np, deeponet_attention as da; from pathlib import Path;"
-        "out = Path(sys.argv[1]); d = np.load(out / 'in.npz');"
-        "np.save(out / 'u.npy', da.predict(da.load(out / 'seed0.npz'), d['a'], d['x']))"
-    )
-    subprocess.run([sys.executable, "-c", script, out], cwd=ROOT, check=True)
-    errors = list(map(distance, np.load(out / "u.npy"), test.values[..., 0]))
-    assert np.allclose(errors, result["runs"][0]["errors"], rtol=1e-12)
-    assert np.allclose(
-        [np.mean(errors), np.std(errors)], [result["error_mean"], result["error_std"]]
-    )
-
-
-def test_finished_seeds_are_reused_and_new_ones_merged(out, capsys):
-    before = contents(out)
-    assert da.main([*flags(out), "--seeds", "0", "1"]) == 0
-    printed, result = capsys.readouterr().out, json.loads((out / "result.json").read_text())
-    assert "seed 0: already finished" in printed and " data " in printed and "left" in printed
-    assert contents(out)["seed0.npz"] == before["seed0.npz"]
-    first, second = (entry["error_mean"] for entry in result["runs"])
-    assert first != second and result["error_mean"] == pytest.approx((first + second) / 2)
-
-
-def test_a_killed_run_resumes_to_the_same_numbers(tmp_path, capsys):
-    command = flags(tmp_path, steps=300, checkpoint_every=7)
-    arguments = [sys.executable, ROOT / "deeponet_attention.py", *command]
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as process:
-        assert any(line.startswith("step") for line in process.stdout)
-        process.send_signal(getattr(signal, "SIGKILL", signal.SIGTERM))
-    assert da._read(tmp_path / "seed0.npz")[0]["seed"] == 0
-    assert np.load(tmp_path / "seed0.npz")["state/step"] < 300
-    assert da.main(command) == 0
-    assert "resuming from step" in capsys.readouterr().out
-    unbroken, result = da.run(da.configure(**SETTINGS | {"steps": 300}))
-    assert same_parameters(unbroken, da.load(tmp_path / "seed0.npz"))
-    assert np.array_equal(
-        np.load(tmp_path / "seed0.npz")["state/history/data"], result["history"]["data"]
-    )
-
-
-def test_a_failed_write_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch, capsys):
-    writes = []
-
-    def disk_fills_up(descriptor):
-        writes.append(descriptor)
-        if len(writes) == 2:
-            raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr(os, "fsync", disk_fills_up)
-    assert da.main(flags(tmp_path, checkpoint_every=2)) == 2
-    assert "No space left" in capsys.readouterr().err
-    assert contents(tmp_path).keys() == {"seed0.npz"}
-    assert np.load(tmp_path / "seed0.npz")["state/step"] == 2
-
-
-def test_a_diverging_run_stops_and_keeps_its_last_good_checkpoint(tmp_path, capsys):
-    command = flags(tmp_path, variant=1, learning_rate=2e9, optimizer="adam", checkpoint_every=1)
-    assert da.main(command) == 1
-    assert "not finite at step 2" in capsys.readouterr().err
-    assert all(np.isfinite(x).all() for x in jax.tree.leaves(da.load(tmp_path / "seed0.npz")))
-
-
-def assert_refused(command, cause, folder, capsys):
-    before = contents(folder)
-    try:
-        status = da.main(command)
-    except SystemExit as stop:
-        status = stop.code
-    message = capsys.readouterr().err
-    assert status == 2 and cause in message and message.count("\n") == 1
-    assert contents(folder) == before
-
-
-@pytest.mark.parametrize(
-    "settings, cause",
-    [
-        ({"colour": "red"}, "--colour"),
-        ({"variant": 6}, "--variant"),
-        ({"steps": 0}, "--steps"),
-        ({"learning_rate": "nan"}, "--learning-rate"),
-        ({"seeds": -1}, "--seeds"),
-        ({"checkpoint_every": 0}, "--checkpoint-every"),
-        ({"heads": 3}, "must divide"),
-        ({"variant": 1, "depth": 2}, "--depth"),
-        ({"variant": 3, "depth": 2}, "--depth"),
-        ({"steps": 7}, "another run (steps 6, not 7)"),
-    ],
-)
-def test_bad_flags_are_refused(settings, cause, out, capsys):
-    assert_refused(flags(out, **settings), cause, out, capsys)
-
-
-def test_bad_folders_and_files_are_refused(out, capsys):
-    assert_refused(flags(out / "result.json" / "below"), "cannot write", out, capsys)
-    (out / "result.json").write_text("[1, 2]")
-    assert_refused(flags(out), "not a result", out, capsys)
-    (out / "result.json").unlink()
-    assert_refused(flags(out, width=16), "another run", out, capsys)
-
-    checkpoint = out / "seed0.npz"
-    whole, arrays = checkpoint.read_bytes(), dict(np.load(checkpoint))
-    for broken in whole[: len(whole) // 2], b"", b"plain text":
-        checkpoint.write_bytes(broken)
-        assert_refused(flags(out), "cut short", out, capsys)
-    np.savez(checkpoint, weights=np.ones(3))
-    assert_refused(flags(out), "no checkpoint", out, capsys)
-    np.savez(checkpoint, **arrays | {"meta": json.dumps({"format": 99})})
-    assert_refused(flags(out), "newer release", out, capsys)
-    checkpoint.unlink()
-    assert_refused(flags(out), "belongs to no run", out, capsys)
-
-
-def test_predict_refuses_bad_arrays(out):
-    model, a, x = da.load(out / "seed0.npz"), np.ones((2, 1024)), da.unit_grid(32, 32)[:5]
-    for inputs, points, cause in [
-        (a[:, 1:], x, r"inputs must have shape \(N, 1024, 1\)"),
-        (a, x.T, "points must have shape"),
-        (a, np.stack([x] * 3), "points must have shape"),
-        (a * np.nan, x, "NaN"),
-        (a, x * np.nan, "NaN"),
-        (a, x + 0.01, "grid only"),
-        (a, x - 1, "grid only"),
-    ]:
-        with pytest.raises(ValueError, match=cause):
-            da.predict(model, inputs, points)

@@ -18,6 +18,7 @@ import look_inside
 
 import deeponet_attention as da
 import solvers
+from deeponet_support.flags import exit_status
 
 NODES = {"dr": [(10, 99), (45, 20), (75, 99)], "poisson": [(15, 16), (6, 24)]}  # of the output grid
 
@@ -26,9 +27,9 @@ def greens_function(pde: str, f: np.ndarray) -> np.ndarray:  # (m,) -> (points, 
     """Nudge each sensor in turn, and see how the solver's u moves at the chosen nodes."""
     nudged = np.vstack([f, f + 1e-4 * np.eye(len(f))])
     if pde == "dr":  # one resolution for all, and enough for a spike at one sensor
-        u = solvers.solve_diffusion_reaction(nudged, resolution=240)
+        u = solvers.solve_diffusion_reaction(nudged, da.DIFFUSION, da.REACTION, resolution=240)
     else:
-        u = solvers.solve_poisson(nudged.reshape(-1, 32, 32))
+        u = solvers.solve_poisson(nudged.reshape(-1, 32, 32), da.CONDUCTIVITY)
     return np.array([(u[1:, i, j] - u[0, i, j]) / 1e-4 for i, j in NODES[pde]])
 
 
@@ -37,7 +38,7 @@ def draw(model: da.Model) -> Figure:
     pde, heads = model.config.pde, model.config.heads
     if pde not in NODES:
         raise ValueError(f"the figure is for a model of dr or poisson, not of {pde}")
-    a, *_ = solvers.data_set(pde, 1, 1, solved=False)
+    a = da.data_set(pde, 1, 1, solved=False).inputs
     points = np.array(NODES[pde]) / (99 if pde == "dr" else 31)
     weights = look_inside.attention_weights(model, a, points)[0, :, 0]
     columns = {f"attention weight, head {h + 1}": weights[:, h] for h in range(heads)}
@@ -77,7 +78,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("checkpoint", type=Path)
     parser.add_argument("picture", type=Path)
     flags = parser.parse_args(argv)
-    return da.exit_status(lambda: draw(da.load(flags.checkpoint)).savefig(flags.picture))
+    return exit_status(lambda: draw(da.load(flags.checkpoint)).savefig(flags.picture))
 
 
 if __name__ == "__main__":

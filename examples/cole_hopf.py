@@ -22,9 +22,8 @@ from scipy.integrate import cumulative_simpson
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # to run in a clone, uninstalled
 
 import deeponet_attention as da
-import solvers
 
-NU = 0.01  # the viscosity
+NU = da.VISCOSITY
 
 
 def by_attention(u0: np.ndarray, points: np.ndarray, integral: bool = True) -> np.ndarray:
@@ -42,7 +41,7 @@ def by_attention(u0: np.ndarray, points: np.ndarray, integral: bool = True) -> n
 
 def errors(count: int = 10) -> list[float]:
     """The mean relative L2 distance from the solver for t >= 0.01: with Φ, and without it."""
-    inputs, points, values = solvers.data_set("burgers", stream=1, count=count)
+    inputs, points, values = da.data_set("burgers", stream=1, count=count)
     later = points[:, 1] > 0
     found = []
     for integral in True, False:

@@ -1,10 +1,12 @@
 """Look inside a trained model: its attention weights, its sensitivity and its PDE residual.
 
-Each function takes inputs (N, m, c_a) and points (P, d) or (N, P, d), as `predict` does.
+Each function takes inputs (N, m, c_a), points (P, d) or (N, P, d), and `extrapolate`, as
+`predict` does.
 """
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from numpy.typing import ArrayLike
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # to run in a clone, uninstalled
 
 import deeponet_attention as da
+from deeponet_support.experience import for_each_function
 
 Probe = Callable[[da.Model, Array], da.Field]  # (model, a) -> a function of one point
 
@@ -27,45 +30,42 @@ def _at_points(probe: Probe, model: da.Model, a: Array, points: Array) -> Array:
     return jax.lax.map(probe(model, a), points, batch_size=256)
 
 
-def _evaluate(probe: Probe, model: da.Model, inputs: ArrayLike, points: ArrayLike) -> np.ndarray:
-    return da.for_each_function(partial(_at_points, probe), model, inputs, points)
-
-
 def _weights(model: da.Model, a: Array) -> da.Field:
-    params, config, problem = model.params, model.config, model.problem
-    context = da.encode(params, config, problem, model.a_scale.standardise(a).astype(jnp.float32))
-    # With these as its values, attention returns its weights.
-    one_hot = jnp.tile(jnp.eye(len(a), dtype=jnp.float32), config.heads)
-    head = partial(da.one_head_fast, shares=problem.shares)
+    """Run the model itself, with a head that notes its weights each time that it is called."""
 
     def weights(point: Array) -> Array:
-        x = model.x_scale.standardise(point).astype(jnp.float32)
-        gamma = da.positional_encoding(x, config.width, problem.query_encoding)
-        first = da.trunk(params["trunk"], x) + gamma
-        rows = []
-        for i, (block, (k, _)) in enumerate(zip(params["cross"], context, strict=True)):
-            z = da.cross_attention(params["cross"][:i], first, context[:i], config.heads, head)
-            q = (da.layer_norm(block["norm"], z) if i else z) @ block["q"]
-            rows.append(da.attention(q[None], k, one_hot, config.heads, head))
-        return jnp.stack(rows).reshape(config.depth, config.heads, len(a))
+        noted = []
+
+        def head(q: Array, k: Array, v: Array) -> Array:
+            noted.append(model.head(q, k, jnp.eye(len(k), dtype=k.dtype)))  # these values pick them
+            return model.head(q, k, v)
+
+        u = da.solution(replace(model, head=head), a)
+        noted.clear()  # those were self-attention's
+        u(point)
+        return jnp.stack(noted).reshape(-1, model.config.heads, len(a))
 
     return weights
 
 
-def attention_weights(model: da.Model, inputs: ArrayLike, points: ArrayLike) -> np.ndarray:
+def attention_weights(
+    model: da.Model, inputs: ArrayLike, points: ArrayLike, extrapolate: bool = False
+) -> np.ndarray:
     """The cross-attention that each point pays to each sensor: (N, P, depth, h, m)."""
     if not da.VARIANTS[model.config.variant].cross_attention:
         raise ValueError(f"variant {model.config.variant} has no cross-attention; try 2, 4 or 5")
-    return _evaluate(_weights, model, inputs, points)
+    return for_each_function(partial(_at_points, _weights), model, inputs, points, extrapolate)
 
 
 def _sensitivity(model: da.Model, a: Array) -> da.Field:
     return lambda point: jax.jacrev(lambda a: da.solution(model, a)(point))(a)
 
 
-def sensitivity(model: da.Model, inputs: ArrayLike, points: ArrayLike) -> np.ndarray:
+def sensitivity(
+    model: da.Model, inputs: ArrayLike, points: ArrayLike, extrapolate: bool = False
+) -> np.ndarray:
     """∂u(point) / ∂(each sensor's reading): (N, P, c_u, m, c_a)."""
-    return _evaluate(_sensitivity, model, inputs, points)
+    return for_each_function(partial(_at_points, _sensitivity), model, inputs, points, extrapolate)
 
 
 def _residual(model: da.Model, a: Array) -> da.Field:
@@ -74,9 +74,11 @@ def _residual(model: da.Model, a: Array) -> da.Field:
     return partial(model.problem.residual, da.solution(model, a), a)
 
 
-def pde_residual(model: da.Model, inputs: ArrayLike, points: ArrayLike) -> np.ndarray:
+def pde_residual(
+    model: da.Model, inputs: ArrayLike, points: ArrayLike, extrapolate: bool = False
+) -> np.ndarray:
     """How far the prediction is from obeying the PDE: (N, P), or (N, P, equations)."""
     if "index" in dict(model.problem.query_encoding):
         raise ValueError("a model defined on grid nodes only has no derivatives, so no residual")
-    r = _evaluate(_residual, model, inputs, points)
+    r = for_each_function(partial(_at_points, _residual), model, inputs, points, extrapolate)
     return r[..., 0] if r.shape[2:] == (1,) else r

@@ -9,8 +9,11 @@ docs/usage.md describes the files that it reads and writes.
 import argparse
 import json
 import math
+import re
 import sys
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,9 +24,14 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # to run in a clon
 from readers.layouts import Functions, match_columns, read, sensor_order
 
 import deeponet_attention as da
+from deeponet_support import checks, experience, folders, scales, scores, settings
+from deeponet_support.checkpoints import write_atomically, write_text
+from deeponet_support.console import say, warn
+from deeponet_support.flags import exit_status, flag, make_parser
 
 FORMAT = 1  # of scores.json and of the files of predictions
 COSTS = "parameters  train s  inference ms"
+channel_errors = partial(scores.by_channel, da.relative_errors)
 
 
 class Row(NamedTuple):
@@ -33,20 +41,35 @@ class Row(NamedTuple):
     costs: str = ""
 
 
-def split(functions: Functions, fraction: float) -> list[Functions]:
-    """Hold out whole functions: the same ones for every variant and seed."""
-    count = len(functions.inputs)
+def split(functions: Functions, fraction: float, start: da.Model | None = None) -> list[Functions]:
+    """Hold out whole functions, the same ones for every variant and seed.
+
+    None is a copy of a training function, or one that `start` has trained on.
+    """
+    inputs, count = functions.inputs, len(functions.inputs)
     if not 0 < fraction < 1 or count < 2:
         raise ValueError("holding out needs a --holdout between 0 and 1, and at least 2 functions")
-    held = min(max(round(fraction * count), 1), count - 1)
     order = np.random.default_rng(0).permutation(count)
-    inputs, points, values = functions[:3]
-    return [
-        functions._replace(
-            inputs=inputs[i], points=points[i] if points.ndim == 3 else points, values=values[i]
-        )
-        for i in (np.sort(order[held:]), np.sort(order[:held]))
-    ]
+    if start and inputs.shape[1:] == (len(start.problem.sensors), start.problem.input_channels):
+        order = order[~experience.trained_on(start, inputs)[order]]
+    if not len(order):
+        raise ValueError("the model to start from has trained on all of these: add a --test file")
+    scale = da.Scale(*scales.of_readings(inputs, positions(functions)))
+    sketches = experience.sketch(scale.standardise, inputs)
+
+    def with_copies(first: int) -> np.ndarray:
+        return experience.among(sketches, sketches[order[:first]])
+
+    wanted = min(max(round(fraction * count), 1), count - 1)
+    first = bisect_left(range(wanted), wanted, key=lambda first: with_copies(first).sum())
+    if (held := with_copies(first)).all():
+        raise ValueError("no function is left to train on: are they all copies? Lower --holdout")
+    return [experience.selected(functions, ~held), experience.selected(functions, held)]
+
+
+def positions(functions: Functions) -> np.ndarray:
+    given = functions.sensors
+    return da.unit_grid(functions.inputs.shape[1]) if given is None else given.astype(float)
 
 
 def inputs_at(sensors: np.ndarray, functions: Functions) -> np.ndarray | None:
@@ -64,28 +87,48 @@ def encodings(config: da.Config, sensors: np.ndarray, d: int, cycles: int | None
         cycles = min(m // 8, 8) if d_s == 1 and config.encoding == "tuned" else 0
     if cycles < 0:
         raise ValueError("--sensor-cycles must be 0 or more")
-    wave = ("waves", config.max_cycles) if config.encoding == "tuned" else ("vaswani", 1)
-    query = (wave,) * max(d, d_s)
+    query = (da.ENCODINGS[config.encoding](config.max_cycles)["space"],) * max(d, d_s)
     return (("waves", cycles),) * d_s if cycles else query, query
 
 
-def read_task(flags: argparse.Namespace, config: da.Config, start: da.Model | None) -> da.Task:
+def named_test(path: Path) -> bool:
+    """By a whole word: data_test.npz and dataTest2.mat are, but latest.npz is not."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", path.name)
+    return any(re.fullmatch("test(s|ing|set|data)?", word.lower()) for word in words)
+
+
+def read_functions(flags: argparse.Namespace, start: da.Model | None) -> tuple:
+    """Those to train on, those held out, and whether chance chose them."""
     files = [*flags.files, flags.test] if flags.test else flags.files
     if len(files) == 2 and not flags.test:  # as the shell expands data_*.npz
-        files = sorted(files, key=lambda path: "test" in path.name.lower())
-        if ["test" in path.name.lower() for path in files] != [False, True]:
+        files = sorted(files, key=named_test)
+        if list(map(named_test, files)) != [False, True]:
             raise ValueError("which of the two files is held out? Name it with --test")
     parts = [part for path in files for part in read(path, flags.layout, flags.decimal)]
     if len(parts) > 2:
         raise ValueError(f"found {len(parts)} sets of functions: give one to train, one to test")
-    origin = f"from {files[-1]}" if len(parts) == 2 else "at random, the same in every run"
-    train, test = parts if len(parts) == 2 else split(parts.pop(), flags.holdout)
-    match_columns(train.columns, test.columns, "the held-out functions")
+    train = parts[0]
     if start:
-        match_columns(start.problem.columns, train.columns, "these functions")
+        match_columns(columns_of(start), train.columns, "these functions")
         if (inputs := inputs_at(start.problem.sensors, train)) is not None:
             train = train._replace(inputs=inputs, sensors=start.problem.sensors)
+    if len(parts) == 2:
+        if "holdout" in flags:
+            raise ValueError(f"--holdout does nothing, since {files[-1]} is held out: drop it")
+        test, origin = parts[1], f"from {files[-1]}"
+    else:
+        train, test = split(train, getattr(flags, "holdout", 0.2), start)
+        origin = "at random, the same in every run"
+    match_columns(train.columns, test.columns, "the held-out functions")
+    say(f"functions: {len(train.inputs)} to train, {len(test.inputs)} held out {origin}")
+    return train, test, len(parts) == 1
 
+
+def columns_of(model: da.Model) -> dict[str, Any]:
+    return experience.of(model).notes.get("columns", {})
+
+
+def make_task(train: Functions, test: Functions, config: da.Config, cycles: int | None) -> da.Task:
     (_, m, c_a), (_, count, c_u), d = train.inputs.shape, train.values.shape, train.points.shape[-1]
     sizes = (m, c_a, d, c_u), (*test.inputs.shape[1:], test.points.shape[-1], test.values.shape[2])
     if sizes[0] != sizes[1]:
@@ -93,7 +136,7 @@ def read_task(flags: argparse.Namespace, config: da.Config, start: da.Model | No
             "(sensors, input channels, coordinates, output channels) are "
             f"{sizes[0]} for training, but {sizes[1]} for the held-out functions"
         )
-    sensors = da.unit_grid(m) if train.sensors is None else train.sensors.astype(float)
+    sensors = positions(train)
     corners = [f(x.points.reshape(-1, d), axis=0) for x in (train, test) for f in (np.min, np.max)]
     box = np.array([np.min(corners, axis=0), np.max(corners, axis=0)], dtype=float)
 
@@ -102,152 +145,181 @@ def read_task(flags: argparse.Namespace, config: da.Config, start: da.Model | No
         where = "with no positions given, so taken as evenly spaced on a line"
     sharing = "shared by all functions" if train.points.ndim == 2 else "for each function"
     spans = " x ".join(f"[{low:g}, {high:g}]" for low, high in box.T)
-    da.say(
-        f"functions: {len(train.inputs)} to train, {len(test.inputs)} held out {origin}\n"
+    say(
         f"sensors:   {m} {where}\n"
         f"points:    {count} in {d}-D, {sharing}, in {spans}\n"
         f"channels:  {c_a} in, {c_u} out"
     )
-    tokens, query = encodings(config, sensors, d, flags.sensor_cycles)
-    names: dict[str, Any] = dict(coordinates=train.coordinates, columns=train.columns)
-    problem = da.Problem(sensors, box, tokens, query, c_a, c_u, **names)
+    tokens, query = encodings(config, sensors, d, cycles)
+    problem = da.Problem(sensors, box, tokens, query, c_a, c_u, coordinates=train.coordinates)
     if (inputs := inputs_at(sensors, test)) is None:
         raise ValueError("the held-out functions have sensors at other positions: try --predict")
     return da.Task(problem, da.Data(*train[:3]), da.Data(inputs, test.points, test.values))
 
 
-def channel_errors(predicted: np.ndarray, values: np.ndarray) -> np.ndarray:  # (2, c_u)
-    """Mean errors against the solution, which an offset flatters, and against it less its mean."""
-    mean = values.mean(axis=(0, 1), dtype=float)
-    errors = [da.relative_errors(predicted - shift, values - shift) for shift in (0 * mean, mean)]
-    return np.mean(errors, axis=1)
-
-
 def save_predictions(path: Path, **arrays: Any) -> None:
-    da.write_atomically(path, lambda file: np.savez(file, format=FORMAT, **arrays))
+    write_atomically(path, lambda file: np.savez(file, format=FORMAT, **arrays))
 
 
-def some_training(task: da.Task) -> da.Data:
-    """The functions on which the training error is taken."""
-    inputs, points, values = task.train
-    return da.Data(inputs[:100], points[:100] if points.ndim == 3 else points, values[:100])
+def check_folder(out: Path, seeds: Sequence[int]) -> None:
+    """The files that this script adds to a run's folder must not replace any of the user's."""
+    folders.derived_json(out / "scores.json")
+    for seed in seeds:
+        path = out / f"predictions{seed}.npz"
+        finished = [
+            run["seed"] for run in folders.derived_json(out / "result.json").get("runs", [])
+        ]
+        if path.exists() and seed not in finished and not (out / f"seed{seed}.npz").exists():
+            raise ValueError(f"{path} belongs to no run of ours: change --out")
 
 
-def seed_errors(checkpoint: Path, path: Path, task: da.Task) -> np.ndarray:  # (3, c_u)
-    """Held-out, centred and training errors. The predictions are saved, and made only once."""
-    fresh = path.exists() and path.stat().st_mtime > checkpoint.stat().st_mtime
-    if not fresh or "training_error" not in np.load(path):
-        model, seen = da.load(checkpoint), some_training(task)
-        training_error = channel_errors(da.predict(model, *seen[:2]), seen.values)[0]
-        predicted = da.predict(model, *task.test[:2])
-        arrays = dict(predictions=predicted, training_error=training_error, **task.test._asdict())
-        save_predictions(path, **arrays)
-    saved = np.load(path)
-    held_out = channel_errors(saved["predictions"], task.test.values)
-    return np.vstack([held_out, saved["training_error"]])
+def seed_errors(out: Path, seed: int, task: da.Task) -> np.ndarray:  # (3, c_u)
+    """Held-out, centred and training errors. The predictions are saved."""
+    model, seen = da.load(out / f"seed{seed}.npz"), scores.some_training(task.train)
+    test = experience.selected(task.test, ~experience.trained_on(model, task.test.inputs))
+    predicted, fitted = (da.predict(model, a, x, extrapolate=True) for a, x, _ in (test, seen))
+    training_error = channel_errors(fitted, seen.values)[0]
+    arrays = dict(predictions=predicted, training_error=training_error, **test._asdict())
+    save_predictions(out / f"predictions{seed}.npz", **arrays)
+    return np.vstack([channel_errors(predicted, test.values), training_error])
 
 
-def train_variant(
-    config: da.Config, task: da.Task, out: Path, flags: argparse.Namespace, start: da.Model | None
-) -> Row:
-    result = da.run_seeds(config, flags.seeds, out, task, flags.checkpoint_every, start)
-    scores = {}
-    for seed in (entry["seed"] for entry in result["runs"]):
-        if (checkpoint := out / f"seed{seed}.npz").exists():
-            scores[seed] = seed_errors(checkpoint, out / f"predictions{seed}.npz", task)
+def variant_row(result: dict[str, Any], out: Path, task: da.Task) -> Row:
+    seeds = [run["seed"] for run in result["runs"] if (out / f"seed{run['seed']}.npz").exists()]
+    errors = {seed: seed_errors(out, seed, task) for seed in seeds}
     names = "error", "centred", "training"
-    runs = [dict(zip(names, e.tolist(), strict=True), seed=seed) for seed, e in scores.items()]
-    da.write_text(out / "scores.json", json.dumps({"format": FORMAT, "runs": runs}, indent=1))
+    runs = [dict(zip(names, e.tolist(), strict=True), seed=seed) for seed, e in errors.items()]
+    write_text(out / "scores.json", json.dumps({"format": FORMAT, "runs": runs}, indent=1))
     costs = "{parameters:>11,} {train_seconds:>8.0f} {inference_ms:>13.1f}".format(**result)
-    return Row(str(config.variant), str(len(scores)), np.mean(list(scores.values()), axis=0), costs)
+    mean = np.mean(list(errors.values()), axis=0)
+    return Row(str(result["config"]["variant"]), str(len(seeds)), mean, costs)
 
 
-def yardsticks(task: da.Task) -> Iterator[Row]:
-    """What needs no network: the mean solution, and a linear map where points are shared."""
-    seen = some_training(task)
-    for name, guess in ("mean solution", da.mean_solution), ("least squares", da.least_squares):
-        held_out, fitted = (guess(task.train, data) for data in (task.test, seen))
-        if held_out is not None and fitted is not None:
-            errors = channel_errors(held_out, task.test.values), channel_errors(fitted, seen.values)
-            yield Row(name, "", np.vstack([errors[0], errors[1][0]]))
+def chosen_configs(flags: argparse.Namespace, start: da.Model | None) -> list[da.Config]:
+    given = {name: x for name, x in vars(flags).items() if name in da.Config.__dataclass_fields__}
+    defaults: dict[str, Any] = {}
+    if given.get("preset", "cpu") == "cpu":
+        defaults["optimizer"] = "muon"  # real data is often too noisy for the finish
+        # With these, attention can mix sensors that are near no point.
+        defaults |= dict(placement="both", heads=math.gcd(given.get("width", 4), 4))
+    if start:
+        if flags.sensor_cycles is not None:
+            raise ValueError("--sensor-cycles does nothing to the model to start from: drop it")
+        defaults |= settings.architecture(start.config)
+    variants = dict.fromkeys(flags.variant or [defaults.get("variant", 2)])
+    return [da.configure(**defaults | given | {"variant": variant}) for variant in variants]
+
+
+def check_split(config: da.Config, task: da.Task, start: da.Model) -> None:
+    """A model with no record of its functions is safe only on the split that it had."""
+    same_task = checks.adopted(config, task, None)[0].pde == start.config.pde
+    if not len(experience.of(start).sketches) and not same_task:
+        raise ValueError(
+            "the model to start from does not record which functions it trained on, so a random "
+            "split might hold out some of them: give new ones with --test"
+        )
 
 
 def compare(flags: argparse.Namespace) -> None:
-    settings = {k: v for k, v in vars(flags).items() if k in da.Config.__dataclass_fields__}
-    if settings.get("preset", "cpu") == "cpu":
-        settings.setdefault("optimizer", "muon")  # real data is often too noisy for the finish
-        if not flags.start:  # with these, attention can mix sensors that are near no point
-            settings.setdefault("placement", "both")
-            settings.setdefault("heads", math.gcd(settings.get("width", 4), 4))
+    if flags.extrapolate:
+        raise ValueError("--extrapolate does nothing without --predict")
     start = da.load(flags.start) if flags.start else None
-    variants = flags.variants or [start.config.variant if start else 2]
-    each = [settings | {"variant": variant} for variant in dict.fromkeys(variants)]
-    configs = [da.configure(**da.inherit(start, given) if start else given) for given in each]
-    task = read_task(flags, configs[0], start)
-    for config in configs:
-        da.check_size(config, task.problem)
-    networks = []
-    for config in configs:
-        out = flags.out / f"variant{config.variant}" if len(configs) > 1 else flags.out
-        networks.append(train_variant(config, task, out, flags, start))
+    configs = chosen_configs(flags, start)
+    train, test, at_random = read_functions(flags, start)
+    task = make_task(train, test, configs[0], flags.sensor_cycles)
+    if start and at_random:
+        check_split(configs[0], task, start)
+    outs = [flags.out / f"variant{c.variant}" if len(configs) > 1 else flags.out for c in configs]
+    for config, out in zip(configs, outs, strict=True):  # so that none is refused after hours
+        parts, shapes = da.VARIANTS[config.variant], da.shapes(config, task.problem)
+        settings.check_size(config, task.problem, parts, shapes)
+        check_folder(out, flags.seeds)
 
-    simple = list(yardsticks(task))
-    da.say(f"\n{'variant':>13}  channel  seeds     error   centred  training  {COSTS}")
+    networks, notes = [], {"columns": train.columns}
+    for config, out in zip(configs, outs, strict=True):
+        result = da.run_seeds(config, flags.seeds, out, task, flags.checkpoint_every, start, notes)
+        networks.append(variant_row(result, out, task))
+    simple = [Row(name, "", np.array(errors)) for name, errors in result["yardsticks"].items()]
+    say(f"\n{'variant':>13}  channel  seeds     error   centred  training  {COSTS}")
     for row in networks + simple:
         for channel, errors in enumerate(row.errors.T):
             figures = " ".join(f"{error:>9.2e}" for error in errors)
-            da.say(f"{row.name:>13} {channel:>8} {row.seeds:>6} {figures} {row.costs}".rstrip())
+            say(f"{row.name:>13} {channel:>8} {row.seeds:>6} {figures} {row.costs}".rstrip())
     for channel in range(task.problem.output_channels):
         best = min(simple + networks, key=lambda row: row.errors[1, channel])
         if not best.seeds:
-            da.say(f"channel {channel}: no network beat the row '{best.name}'")
+            say(f"channel {channel}: no network beat the row '{best.name}'")
 
 
 def apply_model(flags: argparse.Namespace) -> None:
     target = flags.out / "predictions.npz"
     if target.exists():
         raise ValueError(f"{target} exists: change --out")
-    if len(flags.files) > 1 or flags.test:
+    if len(flags.files) > 1:
         raise ValueError("--predict takes one file")
+    plain = vars(parser().parse_args(["FILE"]))
+    for name in vars(flags).keys() - {
+        "files",
+        "predict",
+        "out",
+        "layout",
+        "decimal",
+        "extrapolate",
+    }:
+        if getattr(flags, name) != plain.get(name):
+            raise ValueError(f"{flag(name)} does nothing with --predict: drop it")
     model = da.load(flags.predict)
-    *others, new = read(flags.files[0], flags.layout, flags.decimal, labelled=False)
+    d = model.problem.box.shape[1]
+    *others, new = read(flags.files[0], flags.layout, flags.decimal, labelled=False, d=d)
     if others:
-        da.say("the file has a training set and a test set: predicting the test set")
-    match_columns(model.problem.columns, new.columns, str(flags.files[0]))
+        say("the file has a training set and a test set: predicting the test set")
+    match_columns(columns_of(model), new.columns, str(flags.files[0]))
     inputs, points, sensors = inputs_at(model.problem.sensors, new), new.points, None
     if inputs is None:
-        da.say(f"the file's {len(new.sensors)} sensors are at other positions than the model's")
+        say(f"the file's {len(new.sensors)} sensors are at other positions than the model's")
         inputs, sensors = new.inputs, new.sensors
     if points is None:
         saved = sorted(flags.predict.parent.glob("predictions[0-9]*.npz"))
         if not saved or (points := np.load(saved[0])["points"]).ndim == 3:
             raise ValueError(f"{flags.files[0]} has no points to predict at: add them")
-        da.say(f"no points given, so taking those of {saved[0]}")
-    predicted = da.predict(model, inputs, points, sensors)
+        say(f"no points given, so taking those of {saved[0]}")
+    predicted = da.predict(model, inputs, points, sensors, flags.extrapolate)
     flags.out.mkdir(parents=True, exist_ok=True)
     save_predictions(target, predictions=predicted, inputs=inputs, points=points)
-    da.say(f"{target}: (functions, points, channels) = {predicted.shape}")
-    if new.values is not None and new.values.shape == predicted.shape:
-        for channel, (error, centred) in enumerate(channel_errors(predicted, new.values).T):
-            da.say(f"channel {channel}: error {error:.2e}, centred {centred:.2e}")
+    say(f"{target}: (functions, points, channels) = {predicted.shape}")
+    if new.values is None or new.values.shape != predicted.shape:
+        return
+    seen = experience.trained_on(model, inputs) if sensors is None else np.zeros(len(inputs), bool)
+    if seen.any():
+        warn(f"{seen.sum()} of these {len(seen)} functions were trained on, and so are not scored")
+    if not seen.all():
+        errors = channel_errors(predicted[~seen], new.values[~seen])
+        for channel, (error, centred) in enumerate(errors.T):
+            say(f"channel {channel}: error {error:.2e}, centred {centred:.2e}")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def parser() -> argparse.ArgumentParser:
     fixed = "pde", "variant", "train_functions", "condition_weight", "labelled", "boundary"
-    parser = da.make_parser("Train on your own data, or apply a saved model.", without=fixed)
+    about = "Train on your own data, or apply a saved model."
+    parser = make_parser(da.Config, about, fixed, preset=da.PRESETS)
     parser.epilog = "docs/usage.md gives the defaults, and the layouts of the files."
     parser.set_defaults(out=Path("runs/own-data"))
     add = parser.add_argument
     add("files", nargs="+", type=Path, metavar="FILE", help=".npz, .mat, or a folder of CSV tables")
-    add("--variant", dest="variants", nargs="+", type=int, default=None, help="any of 1 to 5")
+    add("--variant", nargs="+", type=int, default=None, help="any of 1 to 5")
     add("--sensor-cycles", type=int, default=None, help="the tokens' fastest wave; 0: the points'")
     add("--test", type=Path, default=None, help="a file of held-out functions")
-    add("--holdout", type=float, default=0.2, help="the share held out otherwise (default: 0.2)")
+    add("--holdout", type=float, help="the share held out otherwise (default: 0.2)")
     add("--layout", default=None, help="which reading to take, where a file has several")
     add("--decimal", choices=["point", "comma"], default=None, help="a CSV's decimal mark")
     add("--predict", type=Path, default=None, metavar="CHECKPOINT", help="apply this model to FILE")
-    flags = parser.parse_args(argv)
-    return da.exit_status(lambda: (apply_model if flags.predict else compare)(flags))
+    add("--extrapolate", action="store_true", default=False, help="even far beyond its training")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    flags = parser().parse_args(argv)
+    return exit_status(lambda: (apply_model if flags.predict else compare)(flags))
 
 
 if __name__ == "__main__":

@@ -5,8 +5,8 @@
     python experiments/benchmark.py report
 
 Each measurement runs in a new process, whose peak resident size is its memory. Results go into
-benchmark.json as they arrive, and those already there are skipped. Except for the first four
-parts, leave the machine idle.
+benchmark.json as they arrive, and those already there are skipped. Except for `long`, `departures`
+and `labels`, leave the machine idle.
 """
 
 import argparse
@@ -29,8 +29,8 @@ from verdicts import PAIRS
 import deeponet_attention as da
 
 Measurement = tuple[str, Record]  # a function of measure.py, or "deepxde"; and its arguments
-UNTIMED = "presets", "long", "departures", "labels"  # these may share the machine
-PARTS = *UNTIMED, "times", "steps", "scaling", "search", "peer", "report"
+UNTIMED = "long", "departures", "labels"  # these may share the machine
+PARTS = *UNTIMED, "presets", "times", "steps", "scaling", "search", "peer", "report"
 PUBLISHED_RATES = {"relu": 1e-3, "tanh": 5e-4}
 LONG: list[Record] = [
     dict(pde="dr", layers=5, max_cycles=3, steps=60_000, finish_share=0.9),
@@ -56,12 +56,8 @@ def plan(part: str, done: Callable[[], list[Record]]) -> Iterator[Measurement]:
     cells: list[Record] = [dict(pde=pde, loss=loss) for pde, loss in PAIRS]
     deep = cells[0] | dict(depth=4)
     if part == "presets":
-        for cell in cells:
-            yield "resumable", cell | dict(variant=2, seeds=5 if cell["loss"] == "data" else 3)
-            yield "resumable", cell | dict(variant=1, seeds=3)
-        yield "resumable", deep | dict(variant=2, seeds=5)
+        yield from (("cost", cell) for cell in [*cells, deep])
     if part == "times":
-        yield from (("beside_release", cell) for cell in [*cells, deep])
         yield from (("attention_forms", cell) for cell in (cells[0], cells[-1]))
     if part == "steps":
         yield from (("step_ratio", dict(pde=pde)) for pde in da.BENCHMARKS)
@@ -121,7 +117,7 @@ def part_jobs(part: str, flags: argparse.Namespace, data: Path) -> Iterator[Job]
         raise ValueError(f"`{part}` was begun on another machine or versions: change --results")
     for kind, settings in plan(part, lambda: read(flags.results)):
         name: Record = dict(part=part, kind=kind, settings=settings, seed=0)
-        if kind in ("training", "resumable", "beside_release"):
+        if kind in ("training", "resumable", "cost"):
             chosen = {k: v for k, v in settings.items() if k != "seeds"}
             name["config"] = asdict(da.configure(**chosen))
         if kind != "deepxde":

@@ -18,6 +18,7 @@ from scipy.integrate import cumulative_simpson
 from verdicts import seconds
 
 import deeponet_attention as da
+from deeponet_support.settings import acting
 
 OURS: Record = dict(encoding="tuned")
 PAPERS: Record = dict(encoding="aligned", placement="both", init="balanced")
@@ -82,7 +83,7 @@ def twin(name: Record, records: list[Record]) -> Record | None:
     """The results of a cell or an encoding control that is this very run, if there is one."""
     if name["part"] in ("search", "integral") or name["encoded"] != "both":
         return None
-    alike = find(records, seed=name["seed"], **asdict(da.configure(**name["settings"])))
+    alike = find(records, seed=name["seed"], **acting(asdict(da.configure(**name["settings"]))))
     found = find(alike, part="cells") + find(alike, part="encoding", encoded="both")
     return {k: v for k, v in found[0].items() if k not in name} if found else None
 
@@ -93,7 +94,7 @@ def with_integral(data: da.Data) -> da.Data:
     return data._replace(inputs=np.concatenate([data.inputs, phi], axis=2))
 
 
-@lru_cache(maxsize=1)  # so that a control's seeds share their compiled steps
+@lru_cache(maxsize=1)  # so that a control's seeds share their data
 def make_task(config: da.Config, part: str, encoded: str) -> da.Task:
     jax.clear_caches()
     task = da.benchmark(config, validation=part == "search")
@@ -110,6 +111,6 @@ def make_task(config: da.Config, part: str, encoded: str) -> da.Task:
 def train(name: Record, place: Path) -> Record:
     config = da.configure(**name["settings"])
     task = make_task(config, name["part"], name["encoded"])
+    config = replace(config, from_preset=asdict(config))  # its encoding has acted, in the task
     print()
-    _, result = da.run(config, name["seed"], task, place / "checkpoint.npz")
-    return scores(result | {"device": jax.devices()[0].device_kind})
+    return scores(da.run(config, name["seed"], task, place / "checkpoint.npz")[1])

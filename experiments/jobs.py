@@ -11,12 +11,13 @@ import platform
 import subprocess
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import deeponet_attention as da
+from deeponet_support import flags
+from deeponet_support.checkpoints import LACKING_IN_FORMAT_1, write_text
+from deeponet_support.settings import acting
 
 HERE = Path(__file__).resolve().parent
 FORMAT = 2
@@ -50,7 +51,7 @@ def migrated(record: Record) -> Record:
     record = {"error_mean" if k == "error" else k: v for k, v in record.items()}
     record.setdefault("seed", 0)
     if "config" in record:
-        record["config"] = asdict(da.Config(**record["config"]))
+        record["config"] = LACKING_IN_FORMAT_1 | record["config"]
     return record
 
 
@@ -68,7 +69,7 @@ def read(path: Path) -> list[Record]:
 
 def write(path: Path, records: list[Record]) -> None:
     rows = ",\n".join(json.dumps(record, separators=(",", ":")) for record in records)
-    da.write_text(path, f'{{"format": {FORMAT}, "records": [\n{rows}\n]}}\n')
+    write_text(path, f'{{"format": {FORMAT}, "records": [\n{rows}\n]}}\n')
 
 
 def find(records: list[Record], **wanted: Any) -> list[Record]:
@@ -100,9 +101,13 @@ def in_new_process(command: list[str]) -> Record:
     return json.loads(printed.splitlines()[-1]) | memory
 
 
+def measure_command(kind: str, **arguments: Any) -> list[str]:
+    return [sys.executable, str(HERE / "measure.py"), kind, json.dumps(arguments)]
+
+
 def measured(kind: str, **arguments: Any) -> Record:
     """What a function of measure.py returns, run alone in a new process."""
-    return in_new_process([sys.executable, str(HERE / "measure.py"), kind, json.dumps(arguments)])
+    return in_new_process(measure_command(kind, **arguments))
 
 
 def finished(name: Record, path: Path) -> bool:
@@ -110,7 +115,7 @@ def finished(name: Record, path: Path) -> bool:
     same = [k for k in name if k not in ("config", "settings")]
     for record in read(path):
         if all(record.get(k) == name[k] for k in same):
-            if "config" in name and record["config"] == name["config"]:
+            if "config" in name and acting(record["config"]) == acting(name["config"]):
                 return True
             if record["settings"] == name["settings"]:
                 if "config" not in name:
@@ -148,7 +153,7 @@ def run_all(jobs: Iterable[Job], path: Path, total: int | None = None) -> list[s
 def exit_status(work: Callable[[], list[str]]) -> int:
     """As the main file's, but 1 if `work` returns failed jobs."""
     failed: list[str] = []
-    status = da.exit_status(lambda: failed.extend(work()))
+    status = flags.exit_status(lambda: failed.extend(work()))
     if failed:
         heading = "These failed; the same command tries them again:"
         print(heading, *failed, sep="\n  ", file=sys.stderr)

@@ -1,14 +1,13 @@
 """Measurements of time and memory, one to a process:  python measure.py NAME SETTINGS_AS_JSON"""
 
-import importlib
 import json
-import subprocess
+import os
 import sys
-import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import pairwise
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,63 +17,64 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # to run in a clone, uninstalled
 
 import deeponet_attention as da
+from deeponet_support import fingerprints, progress, scales, scores
 
-TRACE_POINTS = 2  # in each phase
-RELEASE = "65d7f5c"  # the last to train by Muon alone
-FIGURES = Path("runs/benchmark")
+ROUNDS = 9
+ROUND_SECONDS = 0.2  # for each phase of each cell, unless one stretch takes longer
 
 
 class Trainer:
-    """The steps of `da.run` for seed 0, with a clock and a pause wherever the caller likes."""
+    """An untrained model, whose compiled steps can be timed."""
 
-    def __init__(self, config: da.Config, task: da.Task, module: Any = da) -> None:
-        init_key, self.key = jax.random.split(jax.random.key(0))
-        model, self.data = module._prepare(config, task, init_key)
-        self.state = module.init_state(model, self.data, self.key)
-        self.train = da.descend_and_finish if module is da else module.train
-        self.compile_seconds = self.advance(0)
-        switch = da.descent_steps(config) if module is da else config.steps
-        self.phases = [range(a, b) for a, b in pairwise([0, switch, config.steps]) if a < b]
-
-    def advance(self, stop: int) -> float:
-        """Train up to this step, and return the seconds."""
+    def __init__(self, config: da.Config, problem: da.Problem, train: da.Data) -> None:
+        with fingerprints.on_host():
+            model = da.first_model(config, problem, train, None, None)
+            state = da.State(model, da.optimizer_for(config).init(model))
+        data = jax.device_put(scales.standardised(model, train))
+        self.state, switch = progress.on_device(state), da.descent_steps(config)
+        self.take_steps = partial(da.take_steps, data=data, key=jax.random.key(0))
+        self.phases = [p for p in (range(switch), range(switch, config.steps)) if p]
         clock = time.perf_counter()
-        self.state = jax.block_until_ready(self.train(self.state, self.data, self.key, stop))
-        return time.perf_counter() - clock
+        progress.warm_up(self.take_steps, self.state, 0, switch)
+        self.compile_seconds = time.perf_counter() - clock
 
-    def step_ms(self, phase: range, count: int) -> float:
-        """The time of a step of this phase, from about `count` of them."""
-        count = max(1, min(count, len(phase) - 1))
-        self.state = self.state._replace(step=0 * self.state.step + phase.start)
-        return 1e3 * self.advance(phase.start + count) / count
+    def step_ms(self, phase: range, stretches: int) -> float:
+        clock, state = time.perf_counter(), self.state
+        for i in range(stretches):
+            step = phase.start + min(i, 1)  # enough to tell the phase, and whether it has begun
+            state, _ = self.take_steps(state, step=step, stop=2**30)
+        jax.block_until_ready(state)
+        return 1e3 * (time.perf_counter() - clock) / (stretches * da.STRETCH)
+
+    def timer(self) -> Callable[[], float]:
+        """Each call measures the milliseconds of a mean step."""
+        seconds = [self.step_ms(phase, 1) * da.STRETCH / 1e3 for phase in self.phases]
+        counts = [int(np.clip(ROUND_SECONDS / each, 1, 50)) for each in seconds]
+        pairs, steps = list(zip(self.phases, counts, strict=True)), self.phases[-1].stop
+        return lambda: sum(len(phase) * self.step_ms(phase, n) for phase, n in pairs) / steps
+
+
+def step_times(trainers: list[Trainer]) -> np.ndarray:  # (rounds, trainers)
+    """Milliseconds a step, over both phases. The trainers take turns, and so share the noise."""
+    timers = [trainer.timer() for trainer in trainers]
+    return np.array([[ms() for ms in timers] for _ in range(ROUNDS)])
+
+
+def on_noise(config: da.Config, problem: da.Problem) -> Trainer:
+    """What the numbers are does not change what a step costs."""
+    draw = np.random.default_rng(0).random
+    data = da.Data(draw((200, len(problem.sensors), 1)), draw((1000, 2)), draw((200, 1000, 1)))
+    return Trainer(config, problem, data)
 
 
 def training(**settings: Any) -> dict[str, Any]:
-    """One whole run, with the held-out error along the way, and its figure. Neither is timed."""
+    """One whole run, with its times."""
     config = da.configure(**settings)
-    task = da.benchmark(config)
-    trainer = Trainer(config, task)
-    test, trace, spent = task.test, [], 0.0
-    stops = [np.linspace(p.start, p.stop, TRACE_POINTS + 1)[1:] for p in trainer.phases]
-    for stop in np.concatenate(stops):
-        spent += trainer.advance(int(stop))
-        predicted = da.predict(trainer.state.model, test.inputs, test.points)
-        error = float(da.relative_errors(predicted, test.values).mean())
-        trace.append([trainer.compile_seconds + spent, error])
-    score = da._score(trainer.state.model, test)
-    history = jax.device_get(trainer.state.history)
-    FIGURES.mkdir(parents=True, exist_ok=True)
-    figure = da.draw(trainer.state.model, score | {"history": history})
-    figure.savefig(FIGURES / ("-".join(f"{k}-{v}" for k, v in settings.items()) + ".png"))
-    return {
-        "error_mean": score["error_mean"],
-        "error_std": score["error_std"],
-        "trace": trace,
-        "train_seconds": spent,
-        "step_ms": 1e3 * spent / config.steps,
-        "compile_seconds": trainer.compile_seconds,
-        "inference_ms": score["inference_ms"],
-        "parameters": score["parameters"],
+    _, result = da.run(config)
+    kept = "error_mean error_std train_seconds compile_seconds inference_ms parameters"
+    return {name: result[name] for name in kept.split()} | {
+        "trace": [[result["compile_seconds"] + result["train_seconds"], result["error_mean"]]],
+        "step_ms": 1e3 * result["train_seconds"] / config.steps,
     }
 
 
@@ -86,73 +86,66 @@ def resumable(seeds: int = 1, **settings: Any) -> dict[str, Any]:
     return {name: result[name] for name in kept if name in result} | {"seed_errors": by_seed}
 
 
-def step_times(trainers: list[Trainer], rounds: int = 9) -> np.ndarray:  # (rounds, trainers)
-    """Milliseconds a step, over both phases. The trainers take turns, and so share the noise."""
-
-    def timer(trainer: Trainer) -> Callable[[], float]:
-        phases, steps = trainer.phases, trainer.phases[-1].stop
-        counts = [int(np.clip(300 / trainer.step_ms(phase, 3), 2, 200)) for phase in phases]
-        pairs = list(zip(phases, counts, strict=True))
-        return lambda: sum(len(phase) * trainer.step_ms(phase, n) for phase, n in pairs) / steps
-
-    timers = list(map(timer, trainers))
-    return np.array([[ms() for ms in timers] for _ in range(rounds)])
+def cost(**settings: Any) -> dict[str, Any]:
+    """All that a run does, but for only a few of its steps: enough for its time and memory."""
+    config = da.configure(**settings)
+    job = da.plan(config, None, None)
+    trainer = Trainer(config, job.model.problem, job.train)
+    seconds = np.median(step_times([trainer])) * config.steps / 1e3
+    da.predict(job.model, *job.test[:2])
+    linear = {name: x for name, x in job.yardsticks.items() if name == "least_squares_error"}
+    return {"train_seconds": seconds, "compile_seconds": trainer.compile_seconds} | linear
 
 
-def on_noise(problem: da.Problem) -> da.Task:
-    """A task to time: what the numbers are does not change what a step costs."""
-    draw = np.random.default_rng(0).random
-    data = da.Data(draw((200, len(problem.sensors), 1)), draw((1000, 2)), draw((200, 1000, 1)))
-    return da.Task(problem, data, data)
-
-
-def beside_release(**settings: Any) -> dict[str, Any]:
-    """Seconds to compile and train, by the same command today and at RELEASE."""
-    with tempfile.TemporaryDirectory() as folder:
-        ask = ["git", "show", f"{RELEASE}:deeponet_attention.py"]
-        source = subprocess.check_output(ask, cwd=Path(__file__).parent)
-        (Path(folder) / "released.py").write_bytes(source)
-        sys.path.append(folder)
-        released = importlib.import_module("released")
-    trainers = []
-    for module in da, released:
-        config = module.configure(**settings)
-        task = on_noise(module.BENCHMARKS[config.pde](config))
-        trainers.append(Trainer(config, task, module))
-    steps = np.array([trainer.phases[-1].stop for trainer in trainers])
-    compiling = np.array([trainer.compile_seconds for trainer in trainers])
-    today, then = (step_times(trainers) * steps / 1e3 + compiling).T
-    return {
-        "seconds": float(np.median(today)),
-        "compile_seconds": compiling[0],
-        "ratio": float(np.median(today / then)),
-    }
+def prepare(**settings: Any) -> dict[str, Any]:
+    """Compile a run's steps into JAX's cache on disk, without taking one."""
+    job = da.plan(da.configure(**settings), None, None)
+    state = progress.on_device(da.State(job.model, da.optimizer_for(job.config).init(job.model)))
+    da.descend.lower(state, job.data, jax.random.key(0), 0).compile()
+    if job.config.optimizer == "gauss-newton":
+        da.finish.lower(da.begin_finish(state), job.data, jax.random.key(0), 0).compile()
+    return {}
 
 
 def attention_forms(**settings: Any) -> dict[str, Any]:
     """A step with the plain softmax, beside one with the rearranged form that the model uses."""
     config = da.configure(**settings, optimizer="muon")
-    fast = Trainer(config, on_noise(da.BENCHMARKS[config.pde](config)))
-    da.one_head_fast = lambda q, k, v, shares=1.0: da.one_head(q, k, v)
-    plain = Trainer(config, on_noise(da.BENCHMARKS[config.pde](config)))  # new, so compiled anew
-    ms = step_times([plain, fast])
+    fast = on_noise(config, da.problem_for(config))
+    da.one_head_fast = da.one_head
+    ms = step_times([on_noise(config, da.problem_for(config)), fast])
     return {"ratio": float(np.median(ms[:, 0] / ms[:, 1]))}
 
 
 def cell_times(cells: list[dict[str, Any]]) -> dict[str, Any]:
-    """A few steps of each cell, side by side. A physics step has an equal data step beside it."""
-    configs = [da.configure(**settings, train_functions=100) for settings in cells]
+    """A few steps of each cell, in turns. A physics step has an equal data step beside it.
+
+    They compile side by side, and none is timed until all have. One that fails spares the rest.
+    """
+    configs = [da.configure(**settings) for settings in cells]
     with_data = [replace(config, loss="data") for config in configs]
-    tasks = {config: da.benchmark(config) for config in configs + with_data}
-    trainers = {config: Trainer(config, task) for config, task in tasks.items()}
-    ms = dict(zip(trainers, step_times(list(trainers.values())).round(3).T, strict=True))
+    data = {pde: da.data_set(pde, 0, 100) for pde in {config.pde for config in configs}}
+
+    def compiled(config: da.Config) -> Trainer:
+        trainer = Trainer(config, da.problem_for(config), data[config.pde])
+        if config in configs:
+            da.predict(trainer.state.model, data[config.pde].inputs[:1], data[config.pde].points)
+        return trainer
+
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        pending = {c: threads.submit(compiled, c) for c in dict.fromkeys(configs + with_data)}
+    trainers = {c: future.result() for c, future in pending.items() if not future.exception()}
+    rounds = step_times(list(trainers.values())).round(4).T
+    ms = dict(zip(trainers, rounds.tolist(), strict=False))
 
     def times(config: da.Config, data_config: da.Config) -> dict[str, Any]:
-        first = da.Data(*(x if x.ndim == 2 else x[:1] for x in tasks[config].test))
+        if error := pending[config].exception() or pending[data_config].exception():
+            return {"failure": f"{type(error).__name__}: {error}"[:300]}
+        predict = partial(da.predict, trainers[config].state.model)
+        inputs, points, _ = data[config.pde]
         return {
-            "step_ms": ms[config].tolist(),
-            "data_step_ms": ms[data_config].tolist(),
-            "inference_ms": da._score(trainers[config].state.model, first)["inference_ms"],
+            "step_ms": ms[config],
+            "data_step_ms": ms[data_config],
+            "inference_ms": scores.inference_ms(predict, inputs[:1], points),
             "device": jax.devices()[0].device_kind,
         }
 
@@ -178,7 +171,7 @@ def scaling(variant: int, tenfold: str) -> dict[str, Any]:
     n, points, m = (size * (10 if name == tenfold else 1) for name, size in sizes.items())
     config = replace(config, functions=n, points=points)
     problem = replace(da.diffusion_reaction(config), sensors=da.unit_grid(m))
-    ms = step_times([Trainer(config, on_noise(problem))])
+    ms = step_times([on_noise(config, problem)])
     return {"step_ms": float(np.median(ms))}
 
 
@@ -186,9 +179,9 @@ def million_points(pde: str) -> dict[str, Any]:
     """`predict` with an untrained variant 2, compiling included."""
     config = da.configure(pde=pde, train_functions=2)
     task = da.benchmark(config)
-    model, _ = da._prepare(config, task, jax.random.key(0))
+    model = da.first_model(config, task.problem, task.train, None, None)
     points, clock = da.unit_grid(1000, 1000), time.perf_counter()
-    da.predict(model, task.test.inputs[:1], points)
+    da.predict(model, task.train.inputs[:1], points)
     return {"seconds": time.perf_counter() - clock}
 
 

@@ -20,9 +20,12 @@ from jobs import HERE, Record, find, read
 from verdicts import DEPTHS, MODELS, PAIRS, Check, Estimate, cell, error_ratio, mean, seconds
 
 import deeponet_attention as da
+from deeponet_support.checkpoints import write_text
+from deeponet_support.console import say
 
 VARIANTS = " | ".join(f"Variant {v}" for v in da.VARIANTS)
-SETTINGS = "width", "layers", "train_functions", *da.BUDGET_COLUMNS.split()
+SETTINGS = "width layers train_functions heads max_cycles functions points steps learning_rate"
+SETTINGS += " condition_weight"
 NOT_RUN = "Not yet run.\n"
 
 
@@ -52,10 +55,10 @@ def publish(tables: dict[str, str], docs: Path) -> None:
     pages = [docs / "results.md", *docs.parent.glob("README.md")]
     texts = [page.read_text("utf-8") for page in pages]
     for page, text in zip(pages, texts, strict=True):
-        da.write_text(page, fill(text, tables))
+        write_text(page, fill(text, tables))
     for name, rows in tables.items():
         if f"<!-- {name} -->" not in "".join(texts):
-            da.say(f"{name}:\n{rows}")
+            say(f"{name}:\n{rows}")
 
 
 # The study ------------------------------------------------------------------------------------
@@ -63,9 +66,7 @@ def publish(tables: dict[str, str], docs: Path) -> None:
 
 def parameters(**settings: Any) -> int:
     config = da.configure(**settings)
-    problem = da.BENCHMARKS[config.pde](config)
-    shapes = jax.eval_shape(lambda: da.init_params(jax.random.key(0), config, problem))
-    return sum(x.size for x in jax.tree.leaves(shapes))
+    return sum(x.size for x in jax.tree.leaves(da.shapes(config, da.problem_for(config))))
 
 
 def error(runs: list[Record]) -> str:
@@ -113,7 +114,7 @@ def paper_tables(records: list[Record]) -> dict[str, str]:
             "Flag | " + " | ".join(f"`{pde}` {loss}" for pde, loss in PAIRS),
             (
                 [f"`--{k.replace('_', '-')}`", *(f"{getattr(c, k):g}" for c in configs)]
-                for k in SETTINGS
+                for k in SETTINGS.split()
             ),
         ),
         "table2": by_variant(
@@ -289,7 +290,11 @@ def paper_preset_tables(records: list[Record]) -> dict[str, str]:
                 ours = f"{short(mean(runs))} ({len(runs)})"
                 cost = f"{mean(runs, 'train_seconds'):.0f} s, {cards}"
                 whole.append([f"`{pde}`", loss, v, depth, ours, quoted, interval(lead), cost])
+    timed = find(records, part="times")
+    checks = [check for check in verdicts.study_checks(records) if check.claim in (7, 8)]
     return {
+        "table5, paper": paper_tables(timed)["table5"] if timed else NOT_RUN,
+        "costs, paper": checks_table(checks),
         "rehearsal": table(
             "Problem | Loss | Functions × points × steps | Variant 1 | 2 | 3 | 4 | 5 | "
             "2, depth 2 | depth 4 | depth 8 | Mean solution",
@@ -315,6 +320,7 @@ def write_paper(records: list[Record], docs: Path) -> None:
 # The benchmark --------------------------------------------------------------------------------
 
 COSTS = "Error | Training s | Step ms | Compile s | Inference ms | Peak GB"
+COSTS_OF_A_RUN = "train_seconds", "compile_seconds", "peak_gb"
 
 
 def costs(r: Record) -> list[str]:
@@ -328,30 +334,6 @@ def label(r: Record) -> str:
         return f"Variant {s['variant']}"
     schedule = "cosine from" if s["decay"] else "constant"
     return f"DeepXDE, {s['activation']}, {schedule} {s['learning_rate']:g}"
-
-
-def preset_tables(records: list[Record]) -> dict[str, str]:
-    """Both are printed. The page takes its errors and times from the study."""
-    rows, error_rows = [], []
-    for pde, loss, depth in [*((*pair, 1) for pair in PAIRS), ("dr", "data", 4)]:
-        first, second = (cell(records, pde, loss, v, depth, "presets") for v in (1, 2))
-        timed = find(cell(records, pde, loss, 2, depth, "times"), kind="beside_release")
-        for r in second:
-            name = [f"`{pde}`", loss if depth == 1 else f"{loss}, depth {depth}"]
-            cost = "{seconds:.0f} ({ratio:.2f})".format(**timed[0]) if timed else "–"
-            rows.append([*name, cost, f"{r.get('peak_gb', np.nan):.1f}"])
-            errors = [
-                short(np.mean(x[0]["seed_errors"][:3])) if x else "–" for x in (first, second)
-            ]
-            seeds = r["seed_errors"]
-            spread = f"{max(seeds) / min(seeds):.2f} ({len(seeds)})"
-            linear = short(r["least_squares_error"]) if "least_squares_error" in r else "–"
-            error_rows.append([*name, *errors, spread, linear])
-    head = "Problem | Loss | Variant 1 | Variant 2 | Worst ÷ best (seeds) | Least squares"
-    return {
-        "presets": table("Problem | Loss | Seconds (÷ 65d7f5c) | Peak GB", rows),
-        "errors": table(head, error_rows),
-    }
 
 
 def benchmark_tables(records: list[Record]) -> dict[str, str]:
@@ -383,7 +365,12 @@ def benchmark_tables(records: list[Record]) -> dict[str, str]:
     networks = dict.fromkeys((r["settings"]["loss"], r["settings"]["activation"]) for r in searched)
     scaling = find(records, part="scaling")
     variants = sorted({r["settings"]["variant"] for r in scaling if r["kind"] == "scaling"})
-    return preset_tables(records) | {
+    return {
+        "presets": table(
+            "Flags | Training s | Compile s | Peak GB",
+            ([flags(r["settings"]), *(f"{r[k]:.1f}" for k in COSTS_OF_A_RUN)]
+             for r in find(records, kind="cost")),
+        ),
         "forms": table(
             "Problem | Loss | A step with `one_head` ÷ with `one_head_fast`",
             ([f"`{r['settings']['pde']}`", r["settings"]["loss"], f"{r['ratio']:.2f}"]

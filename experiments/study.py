@@ -11,11 +11,14 @@ python experiments/study.py --report          write the tables, verdicts and fig
 
 import argparse
 import json
+import os
 import shlex
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from functools import cache, partial
 from itertools import product
@@ -32,6 +35,7 @@ from jobs import Job, Record, find, read, scores
 from verdicts import CONTROLLED, DEPTHS, MODELS, OPTIMISERS, PAIRS
 
 import deeponet_attention as da
+from deeponet_support.flags import flag
 
 MAIN = HERE.parent / "deeponet_attention.py"
 SHARED = "preset", "optimizer", "steps"  # flags that go to every cell
@@ -69,18 +73,40 @@ def folder(out: Path, settings: Record, seed: int) -> Path:
 def command(settings: Record, seed: int, out: Path) -> list[str]:
     script = MAIN.relative_to(Path.cwd()) if MAIN.is_relative_to(Path.cwd()) else MAIN
     pairs = settings | {"seeds": seed, "out": folder(out, settings, seed)}
-    return [str(script), *(word for k, v in pairs.items() for word in (f"--{k}", str(v)))]
+    return [str(script), *(word for k, v in pairs.items() for word in (flag(k), str(v)))]
 
 
-def train(settings: Record, seed: int, out: Path, deadline: float | None) -> Record:
+@contextmanager
+def preparing(settings: Record | None, out: Path, deadline: float) -> Iterator[dict[str, str]]:
+    """Compile this cell meanwhile. Yields the variables with which a run finds such work."""
+    cache = dict(JAX_COMPILATION_CACHE_DIR=str(out / "compiled"))
+    variables = cache | dict(XLA_PYTHON_CLIENT_PREALLOCATE="false") | dict(os.environ)
+    if not settings:
+        yield variables
+        return
+    arguments, silent = jobs.measure_command("prepare", **settings), subprocess.DEVNULL
+    with subprocess.Popen(arguments, stdout=silent, stderr=silent, env=variables) as process:
+        try:
+            yield variables
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(deadline - time.monotonic())
+        finally:
+            process.kill()
+
+
+def train(
+    settings: Record, seed: int, out: Path, deadline: float | None, following: Record | None
+) -> Record:
     """The main file resumes an unfinished run, and reuses a finished one."""
     place = folder(out, settings, seed)
     place.parent.mkdir(parents=True, exist_ok=True)
-    with place.with_suffix(".log").open("ab") as log:
+    meanwhile = preparing(following, out, deadline) if deadline else nullcontext()
+    with place.with_suffix(".log").open("ab") as log, meanwhile as variables:
         arguments = [sys.executable, *command(settings, seed, out)]
         left = None if deadline is None else deadline - time.monotonic()
-        if status := subprocess.run(arguments, stdout=log, stderr=log, timeout=left).returncode:
-            raise ValueError(f"exit status {status}; see {log.name}")
+        ended = subprocess.run(arguments, stdout=log, stderr=log, timeout=left, env=variables)
+        if ended.returncode:
+            raise ValueError(f"exit status {ended.returncode}; see {log.name}")
     runs = json.loads((place / "result.json").read_bytes())["runs"]
     run = next(run for run in runs if run["seed"] == seed)
     with np.load(place / f"seed{seed}.npz") as saved:
@@ -90,11 +116,31 @@ def train(settings: Record, seed: int, out: Path, deadline: float | None) -> Rec
     return scores(run) | {"mean_solution_error": run["mean_solution_error"], "losses": losses}
 
 
-def timing_jobs(rivals: list[Record]) -> Iterator[Job]:
+def timing_jobs(rivals: list[Record], results: Path) -> Iterator[Job]:
     """The first job to run times them all in one process, so that a slow spell hits each alike."""
-    timed = cache(lambda: jobs.measured("cell_times", cells=rivals)["cells"])
-    for i, settings in enumerate(rivals):
-        yield dict(part="times", settings=settings, seed=0), partial(lambda i: timed()[i], i)
+    names = [named("times", settings, 0) for settings in rivals]
+
+    @cache
+    def timed() -> list[tuple[Record, Record]]:
+        left = [name["settings"] for name in names if not jobs.finished(name, results)]
+        try:
+            return list(zip(left, jobs.measured("cell_times", cells=left)["cells"], strict=True))
+        except ValueError:  # the process died, and nothing says which cell killed it
+            return []
+
+    def times(settings: Record) -> Record:
+        found = next((record for cell, record in timed() if cell == settings), None)
+        found = found or jobs.measured("cell_times", cells=[settings])["cells"][0]
+        if "failure" in found:
+            raise ValueError(found["failure"])
+        return found
+
+    for name in names:
+        yield name, partial(times, name["settings"])
+
+
+def named(part: str, settings: Record, seed: int) -> Record:
+    return dict(part=part, settings=settings, seed=seed, config=asdict(da.configure(**settings)))
 
 
 def control_jobs(flags: argparse.Namespace) -> Iterator[Job]:
@@ -108,22 +154,32 @@ def control_jobs(flags: argparse.Namespace) -> Iterator[Job]:
             out = flags.out / name["part"] / name["encoded"]
             place = folder(out, name["settings"], name["seed"])
             same = controls.twin(name, read(flags.results))
+            name |= named(name["part"], name["settings"], name["seed"])
             yield name, same.copy if same else partial(controls.train, name, place)
 
 
 def plan(flags: argparse.Namespace) -> Iterator[Job]:
     if flags.times:
-        for pair in PAIRS:
-            yield from timing_jobs([c for c in cells(flags) if (c["pde"], c["loss"]) == pair])
+        # A problem's cells compile at once if there are cores for it, and else one loss's.
+        shared = ["pde"] if (os.cpu_count() or 1) >= 8 else ["loss", "pde"]
+        groups = defaultdict(list)
+        for settings in cells(flags):
+            groups[tuple(settings[name] for name in shared)].append(settings)
+        for rivals in groups.values():
+            yield from timing_jobs(rivals, flags.results)
     elif flags.controls:
         yield from control_jobs(flags)
     else:
         deadline = None if flags.minutes is None else time.monotonic() + 60 * flags.minutes
-        for seed, settings in product(flags.seeds, cells(flags)):
-            name = dict(
-                part="rehearsal" if flags.rehearse else "cells", settings=settings, seed=seed
+        part = "rehearsal" if flags.rehearse else "cells"
+        names = [named(part, cell, seed) for seed, cell in product(flags.seeds, cells(flags))]
+        for i, name in enumerate(names):
+            left = (n["settings"] for n in names[i + 1 :] if not jobs.finished(n, flags.results))
+            following = next(left, None) if deadline else None
+            yield (
+                name,
+                partial(train, name["settings"], name["seed"], flags.out, deadline, following),
             )
-            yield name, partial(train, settings, seed, flags.out, deadline)
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -170,11 +226,7 @@ def main(argv: list[str] | None = None) -> int:
                 print(shlex.join(["python", *command(settings, seed, flags.out)]))
             return []
         total = None if flags.controls else len(list(plan(flags)))  # controls await a search
-        configured = (
-            (name | {"config": asdict(da.configure(**name["settings"]))}, make)
-            for name, make in plan(flags)
-        )
-        return jobs.run_all(configured, flags.results, total)
+        return jobs.run_all(plan(flags), flags.results, total)
 
     return jobs.exit_status(work)
 

@@ -12,6 +12,7 @@ import pytest
 import report
 
 import deeponet_attention as da
+from deeponet_support.settings import acting
 
 TINY = dict(
     pde="poisson", variant=1, width=8, layers=2, train_functions=8, steps=24, optimizer="adam"
@@ -26,6 +27,12 @@ def test_a_traced_run_ends_on_the_error_of_a_plain_one(tmp_path, monkeypatch, ca
     assert measure.resumable(**TINY) == plain and "already finished" in capsys.readouterr().out
     assert traced["error_mean"] == traced["trace"][-1][1] == plain["error_mean"]
     assert traced["trace"][-1][0] == traced["compile_seconds"] + traced["train_seconds"]
+
+
+def test_the_cost_of_a_run_comes_from_a_few_of_its_steps(monkeypatch):
+    monkeypatch.setattr(measure, "ROUNDS", 1)
+    cost = measure.cost(**TINY | dict(steps=10**6, optimizer="gauss-newton", finish_functions=2))
+    assert cost["train_seconds"] > 0 and 0 < cost["least_squares_error"] < 2
 
 
 def test_peak_memory_is_that_of_the_new_process():
@@ -103,7 +110,7 @@ def test_the_recorded_runs_have_todays_settings():
     assert runs
     for run in runs:
         settings = {k: v for k, v in run["settings"].items() if k != "seeds"}
-        assert run["config"] == asdict(da.configure(**settings))
+        assert acting(run["config"]) == acting(asdict(da.configure(**settings)))
 
 
 def test_a_table_lists_the_seeds_as_the_command_line_does():

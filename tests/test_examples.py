@@ -15,8 +15,8 @@ import own_pde
 import pytest
 
 import deeponet_attention as da
-import solvers
-from test_deeponet_attention import same_parameters
+from deeponet_support import units
+from test_deeponet_attention import same_parameters, untrained
 
 ROOT = Path(__file__).parents[1]
 SMALL = ["--width", "16", "--layers", "2", "--points", "16", "--steps", "1500"]
@@ -74,7 +74,7 @@ def test_units_do_not_matter_and_a_saved_model_predicts_the_same(tmp_path, capsy
     assert all(cause in line for cause, line in zip(causes, lines, strict=True))
 
 
-def test_the_defaults_suit_a_history_and_flags_bring_back_the_released_ones(tmp_path):
+def test_the_defaults_suit_a_history_and_flags_undo_them(tmp_path):
     def trained(name, *flags):
         command = [str(tmp_path / "data.npz"), "--steps", "1", "--out", str(tmp_path / name)]
         assert own_data.main([*command, "--variant", "1", *flags]) == 0
@@ -97,6 +97,54 @@ def test_the_split_holds_out_whole_functions():
     assert (len(first.inputs), len(second.inputs)) == (45, 15)
     assert {*first.inputs[:, 0, 0], *second.inputs[:, 0, 0]} == {*functions.inputs[:, 0, 0]}
     assert np.array_equal(second.values, second.inputs[:, :1] * second.points[..., ::-1])
+
+
+def test_copies_fall_on_one_side_of_the_split():
+    twice = own_data.Functions(*(np.concatenate([x, x.astype(np.float32)]) for x in two_channels()))
+    first, second = own_data.split(twice, 0.25)
+    assert (len(first.inputs), len(second.inputs)) == (90, 30)
+    assert np.abs(first.inputs[:, None] - second.inputs).max(axis=(2, 3)).min() > 1e-3
+
+
+def test_training_further_holds_out_only_what_the_model_never_saw(tmp_path, capsys):
+    a, x, u = two_channels()
+    brief, first = ["--steps", "2", "--variant", "1"], tmp_path / "first/out"
+    assert train(first.parent, a[:50], x[:50], u[:50], *brief) == 0
+    assert train(tmp_path / "more", a, x, u, *brief, "--start", str(first / "seed0.npz")) == 0
+    unseen = {*a[50:, 0, 0], *np.load(first / "predictions0.npz")["inputs"][:, 0, 0]}
+    held = np.load(tmp_path / "more/out/predictions0.npz")["inputs"][:, 0, 0]
+    assert len(held) == 12 and {*held} <= unseen
+
+    predict = [str(first.parent / "data.npz"), "--predict", str(first / "seed0.npz"), "--out"]
+    assert own_data.main([*predict, str(tmp_path / "new"), "--steps", "5"]) == 2
+    assert own_data.main([*predict, str(tmp_path / "new")]) == 0
+    said = capsys.readouterr().err
+    assert "--steps does nothing" in said and "40 of these 50 functions were trained on" in said
+    np.savez(first.parent / "data.npz", inputs=a, points=1000 * x)
+    assert own_data.main([*predict, str(tmp_path / "far")]) == 2
+    assert own_data.main([*predict, str(tmp_path / "far"), "--extrapolate"]) == 0
+
+
+def test_a_file_is_held_out_for_a_whole_word_of_its_name():
+    names = "a_test.npz", "TEST2.mat", "myTestSet.npz", "latest.npz", "contest_train.npz"
+    assert [own_data.named_test(Path(name)) for name in names] == [True] * 3 + [False] * 2
+
+
+def test_the_users_files_survive_and_ours_are_made_again(tmp_path):
+    brief, out = ["--steps", "2", "--variant", "1"], tmp_path / "out"
+    out.mkdir()
+    for name in "scores.json", "predictions0.npz":
+        (out / name).write_text('{"mine": 1}')
+        assert train(tmp_path, *two_channels(), *brief) == 2
+        assert (out / name).read_text() == '{"mine": 1}'
+        (out / name).unlink()
+    assert train(tmp_path, *two_channels(), *brief) == 0
+    whole = (out / "scores.json").read_bytes()
+    for name in "scores.json", "predictions0.npz":
+        (out / name).write_bytes((out / name).read_bytes()[:40])
+    assert train(tmp_path, *two_channels(), *brief) == 0
+    assert (out / "scores.json").read_bytes() == whole
+    assert len(np.load(out / "predictions0.npz")["predictions"]) == 12
 
 
 def test_columns_are_matched_by_name_and_a_linear_map_needs_no_network(tmp_path, capsys):
@@ -140,7 +188,10 @@ def test_own_pde_states_the_wave_equation_and_builds_its_ends_in(tmp_path):
     assert np.allclose(jax.vmap(exact)(task.test.points)[:, 0], task.test.values[0], atol=1e-8)
     physics = task.problem.residual, task.problem.conditions, task.test.points[::20], 20
     terms = jax.jit(lambda a: da.physics_mismatches(exact, a, *physics))(a)
-    for name, size in da._typical_sizes(task.problem, task.test.inputs).items():
+    model, box = untrained(task.problem, loss="physics"), da.unit_box(task.problem.box)
+    sizes = units.typical_sizes(model, task.test.inputs, box, da.physics_mismatches)
+    assert sizes.keys() > terms.keys()
+    for name, size in sizes.items():
         assert name == "constrain" or np.abs(terms[name]).max() < 1e-4 * size[0]
 
     config = da.configure(loss="physics", variant=1, width=8, layers=1, optimizer="adam", steps=2)
@@ -148,7 +199,7 @@ def test_own_pde_states_the_wave_equation_and_builds_its_ends_in(tmp_path):
     assert np.abs(da.predict(model, a[None], [[0, 1e-3], [own_pde.LENGTH, 0]])).max() < 1e-8
     with pytest.raises(ValueError, match="constrain"):
         da.load(path)
-    with pytest.raises(ValueError, match="another problem"):
+    with pytest.raises(ValueError, match="constrain"):
         da.load(path, replace(task.problem, constrain=None))
     assert same_parameters(da.load(path, task.problem), model)
 
@@ -156,19 +207,22 @@ def test_own_pde_states_the_wave_equation_and_builds_its_ends_in(tmp_path):
 def test_every_snippet_in_the_usage_page_runs(tmp_path, monkeypatch, capsys):
     """In order, in one folder, as a reader would; only with smaller and shorter runs."""
     configure = da.configure
-    small = dict(steps=3, width=8, heads=1, layers=1, train_functions=4, optimizer="adam")
-    monkeypatch.setattr(da, "configure", lambda **settings: configure(**settings | small))
-    data_set = solvers.data_set
+    small = dict(steps=3, width=8, heads=1, layers=1, optimizer="adam")
+
+    def smaller(**settings):
+        return configure(**{k: x for k, x in settings.items() if k != "finish_share"} | small)
+
+    monkeypatch.setattr(da, "configure", smaller)
+    data_set = da.data_set
     monkeypatch.setattr(
-        solvers,
-        "data_set",
-        lambda pde, stream, count, solved=True: data_set(pde, stream, min(count, 4), solved),
+        da, "data_set", lambda pde, k, n, solved=True: data_set(pde, k, min(n, 20), solved)
     )
     monkeypatch.chdir(tmp_path)
     programs = {"deeponet_attention.py": da.main, "examples/own_data.py": own_data.main}
     programs["examples/own_pde.py"] = lambda _: own_pde.main()
     names = {}
-    snippets = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/usage.md").read_text("utf-8"), re.S)
+    page = (ROOT / "docs/usage.md").read_text("utf-8").partition("## Copy a piece")[0]
+    snippets = re.findall(r"```(\w+)\n(.*?)```", page, re.S)
     assert {language for language, _ in snippets} == {"python", "sh", "csv"}
     for language, text in snippets:
         if language == "python":

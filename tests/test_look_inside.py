@@ -30,6 +30,15 @@ def test_attention_weights_are_those_that_each_block_uses(monkeypatch):
         assert np.allclose(found, scores / scores.sum(), atol=1e-5)
 
 
+def test_attention_weights_follow_an_edit_to_the_model(monkeypatch):
+    a, x = rng().normal(size=(1, 100)), rng().random((2, 2))
+    before = look_inside.attention_weights(untrained(variant=5), a, x)
+    decode = da.decode
+    monkeypatch.setattr(da, "decode", lambda *given: decode(*given[:4], 1 - given[4], given[5]))
+    after = look_inside.attention_weights(untrained(variant=5), a, 1 - x)
+    assert before.shape == (1, 2, 1, 4, 100) and np.allclose(before, after, atol=1e-5)
+
+
 def test_sensitivity_predicts_a_small_change():
     model, x = untrained(variant=1), rng().random((4, 2))
     a, change = rng().normal(size=(2, 1, 100)) * [[[0.2]], [[1e-3]]]

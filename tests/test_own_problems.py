@@ -13,7 +13,9 @@ import pytest
 
 import deeponet_attention as da
 import solvers
-from test_deeponet_attention import ROOT, WAVES, distance, rng, same_parameters, untrained
+from deeponet_support import console, scales
+from deeponet_support.flags import exit_status, make_parser
+from test_deeponet_attention import ROOT, WAVES, distance, encoded, rng, same_parameters, untrained
 
 QUICK = dict(variant=1, width=8, layers=2, functions=4, points=8, steps=4, optimizer="adam")
 QUICK |= dict(learning_rate=0.02)
@@ -56,15 +58,15 @@ def test_the_physics_loss_is_the_same_in_any_units():
 
 
 def test_a_condition_has_its_own_weight_and_the_benchmarks_are_not_rescaled():
-    model = untrained(decay(weights={"start": 5}).problem, condition_weight=2.0)
+    model = untrained(decay(weights={"start": 5}).problem, loss="physics", condition_weight=2.0)
     assert (da.weight(model, "start"), da.weight(model, "residual")) == (10, 1)
-    assert not any(make(da.Config()).unit_free for make in da.BENCHMARKS.values())
+    assert not any(make(da.Config()).unit_free for make, *_ in da.BENCHMARKS.values())
 
 
 @pytest.mark.parametrize("dtype, size", [(np.float32, 1e20), (np.int16, 32767), (bool, 1)])
 def test_statistics_and_scores_are_in_float64(dtype, size):
     x = (size * np.array([[1, -1, 0], [0, 1, 1]])).astype(dtype)[..., None]
-    assert da._fit_scale(x).size[0] == pytest.approx(x.astype(float).std())
+    assert scales.by_channel(x)[1][0] == pytest.approx(x.astype(float).std())
     assert np.allclose(da.relative_errors(np.zeros_like(x), x), 1)
 
 
@@ -113,12 +115,11 @@ def test_what_is_suspect_is_said(capsys, tmp_path):
     da.run(quick(), task=task, checkpoint=tmp_path / "new/folder/model.npz")
     assert "values of training function 7" in capsys.readouterr().err
     da.run(quick(learning_rate=9), task=decay())
-    assert "worse than the mean solution" in capsys.readouterr().out
+    assert "worse than the mean solution" in capsys.readouterr().err
     on_a_square = replace(task.problem, sensors=da.unit_grid(2, 2))
     arrays = (data._replace(inputs=np.tile(data.inputs, (1, 4, 1))) for data in decay()[1:])
     task = da.Task(on_a_square, *arrays)
-    start, _ = da._prepare(quick(variant=2), task, jax.random.key(0))
-    da._plan(quick(variant=2), task, start)
+    da.plan(quick(variant=2), task, None)
     assert capsys.readouterr().err.count("covers 1 of the sensors' 2") == 1
     with pytest.raises(ValueError, match="at least 6"):
         da.positional_encoding(jnp.ones(3), 4, WAVES * 3)
@@ -150,7 +151,7 @@ def test_sizes_past_the_limits_are_refused_before_any_work(flags, tmp_path, caps
 
 
 def test_running_out_of_memory_is_one_line(capsys):
-    assert da.exit_status(lambda: np.ones(2**55)) == 2
+    assert exit_status(lambda: np.ones(2**55)) == 2
     assert "out of memory" in capsys.readouterr().err
 
 
@@ -180,9 +181,9 @@ def test_the_solver_does_not_miss_a_narrow_source(monkeypatch):
 def test_output_survives_a_windows_pipe(monkeypatch):
     pipe = io.TextIOWrapper(io.BytesIO(), encoding="cp1252")
     monkeypatch.setattr(sys, "stdout", pipe)
-    da.say("∂u café")
+    console.say("∂u café")
     assert pipe.buffer.getvalue().strip() == b"\\u2202u caf\xe9"
-    assert da.make_parser("").format_help().isascii()
+    assert make_parser(da.Config, "").format_help().isascii()
     script = [sys.executable, ROOT / "examples/attention_figure.py", "--help"]
     assert subprocess.check_output(script).isascii()
 
@@ -205,7 +206,7 @@ def test_tokens_take_readings_from_other_sensors(variant):
         without_shares = distance(da.predict(counted, np.sin(2 * sensors.T), x), u)
         assert distance(from_sensors(sensors), u) < without_shares / 3
     with pytest.raises(ValueError, match="outside"):
-        from_sensors(problem.sensors + 0.1)
+        from_sensors(problem.sensors + 0.5)
     with pytest.raises(ValueError, match="variant 2, 3 or 5"):
         da.predict(untrained(problem, variant=4), np.ones((1, 2)), x, sensors=[3, 4])
 
@@ -213,7 +214,7 @@ def test_tokens_take_readings_from_other_sensors(variant):
 def test_half_the_sensors_give_the_ends_their_old_weight():
     old, new = da.unit_grid(100), da.unit_grid(50)
     model = untrained(da.Problem(old, da.UNIT_SQUARE, WAVES, WAVES * 2), variant=2)
-    shares = da.with_sensors(model, new).problem.shares
+    shares = da.with_sensors(model, new).head.shares[:, 0]
     at_the_end = np.mean(shares * np.exp(-20 * new[:, 0]))
     assert at_the_end == pytest.approx(np.exp(-20 * old).mean(), rel=0.01)
 
@@ -238,7 +239,7 @@ def test_training_further_neither_drops_nor_adds_a_constraint():
     for one, other in tasks, tasks[::-1]:
         start = untrained(one.problem)
         with pytest.raises(ValueError, match="`constrain` must be in both"):
-            da.run(start.config, task=other, start=start)
+            da.run(quick(variant=2), task=other, start=start)
 
 
 def test_both_losses_take_labels_for_the_first_few_functions():
@@ -267,5 +268,5 @@ def test_placement_adds_the_encoding_before_the_token_network_too():
     gamma, w = jax.jit(gamma)(model.problem.sensors), model.params
     tokens = da.mlp(w["token_ffn"], da.mlp(w["embed"], a) + gamma) + gamma
     pooled = jax.jit(da.self_attention, static_argnums=2)(w["self"], tokens, 2).mean(axis=0)
-    context = jax.jit(lambda a: da.encode(w, model.config, model.problem, a))(a)
+    context = jax.jit(lambda a: encoded(model, a))(a)
     assert np.allclose(context, pooled, atol=1e-4)

@@ -2,18 +2,21 @@
 
 import json
 import shutil
-from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
+import own_data
 import pytest
+from test_own_problems import decay
 
 import deeponet_attention as da
-import solvers
 from test_deeponet_attention import WAVES, distance, same_parameters
 
 FORMAT_1 = Path(__file__).parent / "fixtures/format1"
-PREDICTIONS = json.loads((FORMAT_1 / "predictions.json").read_bytes())
+FORMAT_2 = FORMAT_1.with_name("format2")
+PREDICTIONS, PREDICTIONS_2 = (
+    json.loads((folder / "predictions.json").read_bytes()) for folder in (FORMAT_1, FORMAT_2)
+)
 
 
 def predictions(model):
@@ -31,9 +34,8 @@ def rewritten(path, folder, change):
 
 @pytest.fixture
 def few_functions(monkeypatch):
-    data_set = solvers.data_set
-    monkeypatch.setattr(da, "benchmark", da.benchmark.__wrapped__)
-    monkeypatch.setattr(solvers, "data_set", lambda pde, k, n, *rest: data_set(pde, k, 8, *rest))
+    data_set = da.data_set
+    monkeypatch.setattr(da, "data_set", lambda pde, k, n, solved=True: data_set(pde, k, 8, solved))
 
 
 @pytest.mark.parametrize("name", [name for name in PREDICTIONS if "saved" in PREDICTIONS[name]])
@@ -70,7 +72,7 @@ def test_a_finished_folder_opens_whole_and_compiles_no_training(tmp_path, capsys
     for name in "seed0.npz", "result.json":
         shutil.copy(FORMAT_1 / name, tmp_path)
     saved = json.loads((tmp_path / "result.json").read_text())
-    monkeypatch.delattr(da, "descend_and_finish")
+    monkeypatch.delattr(da, "descend")
     config = da.load(tmp_path / "seed0.npz").config
     result = da.run_seeds(config, out=tmp_path)  # the figure is missing, so it scores again
     assert "resuming from step 6 of 6" in capsys.readouterr().out
@@ -92,6 +94,52 @@ def test_a_missing_setting_takes_its_default_and_an_unknown_one_is_named(tmp_pat
         da.load(rewritten(path, tmp_path, lambda meta, _: meta["config"].update(width=16)))
 
 
-def test_settings_keep_the_order_in_which_they_were_released():
-    saved = json.loads((FORMAT_1 / "result.json").read_bytes())["config"]
-    assert [f.name for f in fields(da.Config)][: len(saved)] == list(saved)
+@pytest.mark.parametrize("name", ["variant1-before-the-finish", "variant2-in-the-finish"])
+def test_format_2_predicts_and_resumes_in_either_phase(name, tmp_path, few_functions, capsys):
+    path = shutil.copy(FORMAT_2 / f"{name}.npz", tmp_path)
+    saved = da.load(path)
+    assert "has trained for only" in capsys.readouterr().err
+    assert distance(predictions(saved), PREDICTIONS_2[name]["saved"]) < 1e-5
+    model, _ = da.run(saved.config, checkpoint=path)
+    assert distance(predictions(model), PREDICTIONS_2[name]["finished"]) < 1e-2
+    assert same_parameters(da.load(path), model)
+
+
+def test_format_2_of_ones_own_problem_resumes_unless_its_code_was_edited(tmp_path):
+    task = decay(constrain=lambda output, a, point: output * (1 + point))
+    path = shutil.copy(FORMAT_2 / "own-problem.npz", tmp_path)
+    config = da.load(path, task.problem).config
+    with pytest.raises(ValueError, match="edited: size of constrain"):
+        da.run(config, task=decay(constrain=lambda output, a, point: output), checkpoint=path)
+    model, _ = da.run(config, task=task, checkpoint=path)
+    u = da.predict(model, task.test.inputs[:1], task.test.points[::4])[0]
+    assert distance(u, PREDICTIONS_2["own-problem"]["finished"]) < 1e-4
+
+
+def test_a_folder_of_format_2_is_reused_by_the_command_that_made_it(tmp_path, few_functions):
+    for name in "seed0.npz", "result.json":
+        shutil.copy(FORMAT_2 / name, tmp_path)
+    model = da.load(tmp_path / "seed0.npz")
+    assert distance(predictions(model), PREDICTIONS_2["seed0"]["saved"]) < 1e-5
+    flags = "--pde poisson --variant 5 --boundary exact --optimizer adam --steps 6 --width 8"
+    flags += " --layers 2 --heads 2 --functions 2 --points 8 --train-functions 8 --out"
+    assert da.main([*flags.split(), str(tmp_path)]) == 0
+    was, now = (json.loads((f / "result.json").read_bytes()) for f in (FORMAT_2, tmp_path))
+    assert now["format"] == 3 and now["error_mean"] == pytest.approx(was["error_mean"], rel=1e-5)
+
+
+def test_own_datas_folder_of_format_2_opens_and_trains_further_only_on_its_split(tmp_path, capsys):
+    def command(rows, out, *flags):
+        np.savez(tmp_path / "f.npz", inputs=a[rows], points=x, values=a[rows].cumsum(axis=1))
+        small = ["--variant", "1", "--width", "8", "--layers", "2", "--steps", "4"]
+        return own_data.main([str(tmp_path / "f.npz"), *small, "--out", str(out), *flags])
+
+    a, x = np.random.default_rng(0).normal(size=(10, 6)), np.linspace(0, 1, 6)
+    old = shutil.copytree(FORMAT_2 / "own-data", tmp_path / "old")
+    assert command(slice(10), old) == 0
+    was, now = (json.loads((f / "scores.json").read_bytes()) for f in (FORMAT_2 / "own-data", old))
+    assert now["runs"][0]["error"] == pytest.approx(was["runs"][0]["error"], rel=1e-5)
+    start = "--start", str(old / "seed0.npz")
+    assert command(slice(10), tmp_path / "same", *start) == 0
+    assert command(slice(9), tmp_path / "other", *start) == 2
+    assert "does not record which functions" in capsys.readouterr().err

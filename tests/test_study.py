@@ -3,12 +3,14 @@
 import itertools
 import json
 import shlex
+import time
 from dataclasses import asdict
 from functools import partial
 
 import controls
 import jax
 import jobs
+import measure
 import numpy as np
 import pytest
 import report
@@ -18,6 +20,9 @@ from jobs import read
 from verdicts import FAILS, HOLDS, OPEN, UNTESTED
 
 import deeponet_attention as da
+from deeponet_support.flags import make_parser
+from deeponet_support.settings import acting
+from test_deeponet_attention import TINY
 
 RECORDS = read(study.HERE / "study.json")
 ONE_CELL = ["--pde", "poisson", "--loss", "physics", "--variant", "1"]
@@ -26,7 +31,7 @@ ONE_CELL = ["--pde", "poisson", "--loss", "physics", "--variant", "1"]
 def test_the_list_is_every_cell_once_as_the_main_file_reads_it(capsys):
     assert study.main(["--list", "--seeds", "0", "1", "--out", "my runs"]) == 0
     lines = capsys.readouterr().out.splitlines()
-    runs = [da.make_parser("").parse_args(shlex.split(line)[2:]) for line in lines]
+    runs = [make_parser(da.Config, "").parse_args(shlex.split(line)[2:]) for line in lines]
     assert len(runs) == len({run.out for run in runs}) == 2 * (30 + 6)
     assert len({(r.pde, r.loss, r.variant) for r in runs if r.depth == 1}) == 30
     assert {(r.pde, r.variant) for r in runs if r.depth > 1} == {("dr", 2)}
@@ -63,7 +68,8 @@ def test_it_stops_when_the_time_is_up_and_goes_on_later(tmp_path, capsys):
     assert study.main([*command, "--minutes", "nan"]) == 2
 
 
-def test_a_problem_and_loss_are_timed_together_and_each_cell_gets_its_own(tmp_path, monkeypatch):
+@pytest.mark.parametrize("cores, sizes", [(2, [8, 8, 5, 5, 5, 5]), (16, [16, 10, 10])])
+def test_cells_are_timed_together_and_each_gets_its_own(cores, sizes, tmp_path, monkeypatch):
     groups = []
 
     def measured(kind, cells):
@@ -71,9 +77,45 @@ def test_a_problem_and_loss_are_timed_together_and_each_cell_gets_its_own(tmp_pa
         return {"cells": [{"timed": cell} for cell in cells]}
 
     monkeypatch.setattr(jobs, "measured", measured)
+    monkeypatch.setattr(study.os, "cpu_count", lambda: cores)
     assert study.main(["--times", "--out", str(tmp_path)]) == 0
-    assert [len(group) for group in groups] == [8, 5, 5, 8, 5, 5]
+    assert [len(group) for group in groups] == sizes
     assert [r["timed"] == r["settings"] for r in read(tmp_path / "study.json")] == [True] * 36
+
+
+def test_the_times_survive_a_cell_that_fails(tmp_path, monkeypatch, capsys):
+    configure, tiny = da.configure, dict(width=8, layers=1, functions=1, points=2, steps=50)
+
+    def in_this_process(kind, cells):
+        if len(cells) == 3:
+            raise ValueError("the process died")
+        return measure.cell_times(cells)
+
+    monkeypatch.setattr(da, "configure", lambda **settings: configure(**settings | tiny))
+    monkeypatch.setattr(jobs, "measured", in_this_process)
+    monkeypatch.setattr(measure, "ROUNDS", 2)
+    monkeypatch.setitem(da.VARIANTS, 4, da.Parts(False, False, False, False))
+    command = ["--times", "--preset", "paper", "--pde", "burgers", "--loss", "data", "--out"]
+    command += [str(tmp_path), "--variant"]
+    assert study.main([*command, "1", "4"]) == 1 and "needs tokens" in capsys.readouterr().out
+    assert study.main([*command, "1", "2", "3", "4"]) == 1
+    records = read(tmp_path / "study.json")
+    assert [r["settings"]["variant"] for r in records] == [1, 2, 3]
+    assert all(min(*r["step_ms"], r["inference_ms"]) > 0 for r in records)
+    assert "| `burgers` | data | " in report.paper_preset_tables(records)["table5, paper"]
+
+
+def test_a_prepared_cell_finds_its_steps_compiled(tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    first, second = (TINY | dict(pde="poisson", variant=1, width=width) for width in (4, 8))
+
+    def compiled():
+        return len(list(tmp_path.glob("compiled/jit_descend-*-cache")))
+
+    study.train(first, 0, tmp_path, time.monotonic() + 600, following=second)
+    assert compiled() == 2
+    study.train(second, 0, tmp_path, time.monotonic() + 600, following=None)
+    assert compiled() == 2
 
 
 def made_up(error, part="cells", seed=0, **settings):
@@ -272,4 +314,4 @@ def test_the_docs_show_the_recorded_results_of_todays_presets():
         assert f"<!-- {mark} -->" in page and report.fill(page, tables) == page
     for r in RECORDS:
         optimizer = {"optimizer": "muon"} if r["config"]["optimizer"] == "muon" else {}
-        assert r["config"] == asdict(da.configure(**optimizer | r["settings"]))
+        assert acting(r["config"]) == acting(asdict(da.configure(**optimizer | r["settings"])))

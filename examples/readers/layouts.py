@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.spatial import KDTree
 
-from deeponet_attention import say, unit_box, unit_grid
+from deeponet_attention import unit_box, unit_grid
+from deeponet_support.console import say
 
 from .array_files import read_arrays
 from .csv_tables import Table, read_table

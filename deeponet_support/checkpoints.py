@@ -1,0 +1,188 @@
+"""Checkpoints, and what it takes to open those of every earlier format.
+
+A checkpoint is an .npz file: the arrays of the state by their paths, and JSON under `meta`.
+"""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import asdict, fields, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from . import checks, experience, fingerprints, settings
+from .console import warn
+
+FORMAT = 3  # of checkpoints and of result.json
+LACKING_IN_FORMAT_1 = dict(
+    optimizer="muon", finish_share=0.2, finish_functions=32, finish_points=8, finish_rate=0.15,
+    finish_momentum=0.99, damping=1e-5, labelled=20, placement="after", boundary="soft",
+    init="plain",
+)  # fmt: skip
+
+
+def write_atomically(path: Path, write: Callable[[Any], object]) -> None:
+    """Write beside `path`, then rename: a failure leaves the old file whole."""
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        with temporary.open("wb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_atomically(path, lambda file: file.write(text.encode()))
+
+
+def named(tree: Any, prefix: str) -> dict[str, Any]:
+    name = partial(jax.tree_util.keystr, simple=True, separator="/")
+    return {f"{prefix}/{name(path)}": x for path, x in jax.tree.leaves_with_path(tree)}
+
+
+def save(path: Path, facts: dict, network: Callable, state: Any, record: dict[str, Any]) -> None:
+    state = jax.device_get(state)
+    model = state.model
+    meta = facts | {name: x for name, x in record.items() if name != "history"}
+    meta |= {
+        "format": FORMAT,
+        "config": asdict(model.config),
+        "problem": checks.described(model.problem),
+        "constrained": model.problem.constrain is not None,
+        "scales": [model.a_scale, model.x_scale, model.u_scale],
+        "readings": model.experience.readings.tolist(),
+        "notes": model.experience.notes,
+        "outputs": fingerprints.outputs(network, model),
+    }
+    arrays = named(state, "state") | named(record["history"], "state/history")
+    arrays |= dict(meta=json.dumps(meta), sketches=model.experience.sketches)
+    write_atomically(path, partial(np.savez, **arrays))
+
+
+def config_in(path: Path, saved: dict[str, Any], config_class: Any) -> Any:
+    """The settings of a checkpoint or a result."""
+    known = {each.name for each in fields(config_class)}
+    if saved["format"] > FORMAT or not saved["config"].keys() <= known:
+        raise ValueError(f"{path} was saved by a newer release, or has a setting that we lack")
+    values = LACKING_IN_FORMAT_1 | saved["config"]
+    not_asked = {name: x for name, x in values.items() if name not in settings.ARCHITECTURE.split()}
+    return config_class(**values, from_preset=not_asked)
+
+
+def fingerprint_in(record: dict[str, Any]) -> dict[str, list[float]]:
+    """Format 2 knew a problem's code by its terms' typical sizes. Format 1 did not at all."""
+    if "sizes" in record:
+        weights, unit_free = record["weighting"]
+        return fingerprints.of_terms(record["sizes"], weights, unit_free, record["config"]["loss"])
+    return record.get("fingerprint", {})
+
+
+class Saved(NamedTuple):
+    path: Path
+    meta: dict[str, Any]
+    arrays: dict[str, np.ndarray]
+    config: Any
+
+    @property
+    def step(self) -> int:
+        return int(self.arrays["state/step"])
+
+    @property
+    def units(self) -> tuple:
+        return tuple((term, tuple(size)) for term, size in self.meta.get("units", []))
+
+    @property
+    def history(self) -> dict[str, np.ndarray]:
+        return _renamed(self.arrays, "state/history/", "")
+
+    @property
+    def scales(self) -> list[tuple]:
+        def nested(x: Any) -> Any:
+            return tuple(map(nested, x)) if isinstance(x, list) else x
+
+        return list(nested(self.meta["scales"]))
+
+    @property
+    def experience(self) -> Any:
+        if self.meta["format"] < 3:
+            nothing = experience.unknown(self.meta["problem"]["input_channels"])
+            return replace(nothing, notes={"columns": self.meta.get("columns", {})})
+        readings = np.array(self.meta["readings"])
+        return experience.Experience(readings, self.arrays["sketches"], self.meta["notes"])
+
+    def restored(self, template: Any, prefix: str) -> Any:
+        """The arrays, nested as those of `template` are."""
+        wanted = named(template, prefix)
+        for name, x in wanted.items():
+            if name not in self.arrays or self.arrays[name].shape != np.shape(x):
+                raise ValueError(
+                    f"{self.path} has no {name} of shape {np.shape(x)}: was the model edited?"
+                )
+        leaves = [jnp.asarray(self.arrays[name]) for name in wanted]
+        return jax.tree.unflatten(jax.tree.structure(template), leaves)
+
+    def resumed(self, fresh: Any, switch: int) -> Any:
+        """The state. Optax's names vary by version, so each moment is found by its parameter."""
+        arrays = self.arrays
+        if self.step > switch:
+            if self.meta["format"] == 2:  # its optimiser was (Muon's moments, φ, Muon's model)
+                arrays = arrays | _renamed(
+                    arrays, "state/optimizer/1/params", "state/optimizer/phi"
+                )
+                arrays |= _renamed(arrays, "state/optimizer/2", "state/optimizer/best")
+            return self._replace(arrays=arrays).restored(fresh, "state")
+        moments, found = defaultdict(list), {}
+        for name, x in arrays.items():
+            if name.startswith("state/optimizer/"):
+                moments[name.partition("/params/")[2]].append(x)
+        for name, x in named(fresh.optimizer, "state/optimizer").items():
+            parameter = name.partition("/params/")[2]
+            if not parameter:  # a count of the steps, or a constant
+                found[name] = np.array(self.step, x.dtype) if x.dtype.kind == "i" else x
+            elif moments[parameter]:
+                found[name] = moments[parameter].pop(0)
+        return self._replace(arrays=arrays | found).restored(fresh, "state")
+
+    def checked_problem(self, problem: Any) -> Any:
+        constrained = problem.constrain is not None
+        if self.meta["constrained"] and not constrained:
+            raise ValueError(f"{self.path} was trained with `constrain`: load it with its problem")
+        same = checks.described(problem) == self.meta["problem"]
+        if not same or constrained != self.meta["constrained"]:
+            raise ValueError(f"{self.path} was trained on another problem than the one given")
+        return replace(problem)  # JAX would reuse what it has compiled for the same object
+
+    def check_model(self, model: Any, network: Callable) -> None:
+        if "outputs" in self.meta:
+            now = {"outputs": fingerprints.outputs(network, model)}
+            if fingerprints.differences({"outputs": self.meta["outputs"]}, now):
+                raise ValueError(
+                    f"{self.path} no longer predicts what it did: the network or `constrain` was "
+                    "edited. Undo that, or train again"
+                )
+        if self.step < self.config.steps:
+            warn(f"{self.path} has trained for only {self.step} of its {self.config.steps} steps")
+
+
+def _renamed(arrays: dict[str, Any], old: str, new: str) -> dict[str, Any]:
+    return {new + name.removeprefix(old): x for name, x in arrays.items() if name.startswith(old)}
+
+
+def read(path: Path, config_class: Any) -> Saved:
+    with path.open("rb") as file:
+        try:
+            arrays = dict(np.load(file, allow_pickle=False))
+            meta = json.loads(arrays.pop("meta").item())
+            meta["format"] = int(meta["format"])
+        except Exception as error:  # zipfile, NumPy and json each have their own ways to fail
+            raise ValueError(f"{path} is cut short, or is no checkpoint of this program") from error
+    return Saved(path, meta, arrays, config_in(path, meta, config_class))

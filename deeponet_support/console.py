@@ -1,0 +1,34 @@
+"""Lines for the user: news on stdout, and warnings on stderr."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+PATIENCE = 8  # seconds without a line
+
+
+def say(text: str) -> None:
+    """Print at once, escaping what the console or pipe cannot encode."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def warn(text: str) -> None:
+    print(f"warning: {text}", file=sys.stderr)
+
+
+@contextmanager
+def busy(doing: str) -> Iterator[None]:
+    """Show signs of life during a long piece of work."""
+    done = threading.Event()
+
+    def remind() -> None:
+        while not done.wait(PATIENCE):
+            say(f"still {doing}")
+
+    threading.Thread(target=remind, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()

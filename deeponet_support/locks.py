@@ -1,0 +1,62 @@
+"""Locks that end with their process, however it dies. SQLite has them on every system."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+
+def acquire(path: Path, seconds: float = 0) -> sqlite3.Connection | None:
+    """A lock to `close`, or None if someone else holds it for longer than that."""
+    connection = None
+    try:
+        connection = sqlite3.connect(path, timeout=seconds, isolation_level=None)
+        connection.execute("PRAGMA journal_mode = OFF")
+        connection.execute("BEGIN EXCLUSIVE")
+        return connection
+    except sqlite3.Error as error:
+        if connection:
+            connection.close()
+        if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+            return None
+        raise ValueError(f"cannot write to {path.parent} ({error}): change --out") from error
+
+
+@contextmanager
+def turn(folder: Path) -> Iterator[None]:
+    """Have the folder to ourselves for a moment."""
+    lock = acquire(folder / ".deeponet.lock", seconds=600)
+    if not lock:
+        raise ValueError(f"another process does not let go of {folder}: stop it, or change --out")
+    with closing(lock):
+        yield
+
+
+def _beside(path: Path) -> Path:
+    return path.with_name(f".{path.name}.lock")
+
+
+def in_use(folder: Path) -> set[str]:
+    """The names of the files that live processes hold. Ask during a `turn`."""
+    names = set()
+    for path in folder.glob(".seed*.npz.lock"):
+        if lock := acquire(path):
+            lock.close()
+            path.unlink()  # its run was killed
+        else:
+            names.add(path.name[1:].removesuffix(".lock"))
+    return names
+
+
+@contextmanager
+def holding(path: Path) -> Iterator[None]:
+    """Be the only one to train this checkpoint. Enter during a `turn`, and leave outside one."""
+    lock = acquire(_beside(path))
+    if not lock:
+        raise ValueError(f"{path} belongs to a run in progress: wait for it, or change --out")
+    try:
+        yield
+    finally:
+        with turn(path.parent):
+            lock.close()
+            _beside(path).unlink(missing_ok=True)

@@ -1,0 +1,101 @@
+"""What a reader copies out works alone, and is what we train."""
+
+import inspect
+import re
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import deeponet_attention as da
+from test_deeponet_attention import ROOT, rng, same_parameters, untrained
+
+PAGE = (ROOT / "docs/usage.md").read_text("utf-8").partition("## Copy a piece")[2]
+HEADER, LOOP, FINISH = re.findall(r"```python\n(.*?)```", PAGE, re.S)
+
+
+def lifted(*rows):
+    """An empty module with just what these rows of the page's table name; and its size."""
+    lines = [re.search(rf"^\| {row} \|.*", PAGE, re.M)[0] for row in rows]
+    names = re.findall(r"`(\w+)`", " ".join(lines))
+    source = "".join(inspect.getsource(getattr(da, name)) for name in names)
+    module = {}
+    exec(HEADER + source, module)
+    code = [line for line in source.splitlines() if not re.match(r'\s*(#|"""|$)', line)]
+    return module, len(code)
+
+
+@pytest.mark.parametrize("variant, lines", [(1, 28), (2, 115)])
+def test_a_variant_lifts_out_into_an_empty_module_and_trains_there(variant, lines):
+    module, size = lifted(f"Variant {variant}")
+    assert size <= lines and not module.keys() & {"Config", "Problem"}
+    sensors, key = da.unit_grid(9), jax.random.key(0)
+    if variant == 1:
+        params, u = module["init_deeponet"](key, m=9, d=1, width=8), module["deeponet"]
+    else:
+        params = module["init_attention_deeponet"](key, d=1, width=8)
+        u = partial(module["attention_deeponet"], sensors=sensors)
+    a = (rng().normal(size=(8, 2)) @ np.cos([[0], [3]] * sensors.T))[..., None]
+    on_grid = jax.vmap(jax.vmap(u, (None, None, 0)), (None, 0, None))
+
+    def step(params, _):  # towards the running mean of a
+        def loss(params):
+            return jnp.mean((on_grid(params, a, sensors) - a.cumsum(axis=1) / 9) ** 2)
+
+        value, grads = jax.value_and_grad(loss)(params)
+        return jax.tree.map(lambda w, g: w - 0.03 * g, params, grads), value
+
+    params, losses = jax.lax.scan(step, params, length=500)
+    assert losses[-1] < 0.1 * np.var(a.cumsum(axis=1) / 9)
+
+    problem = da.Problem(sensors, np.array([[0.0], [1]]), *[(("waves", 3),)] * 2)
+    model = replace(untrained(problem, variant=variant, heads=2), params=params)
+    assert np.allclose(
+        da.predict(model, a, sensors), jax.jit(on_grid)(params, a, sensors), atol=1e-5
+    )
+
+
+def test_the_physics_loss_lifts_out():
+    module, _ = lifted("The two losses")
+    points = jnp.array([[1.0], [3], [4]])
+    conditions = {"edge": lambda u, a, x: u(x) - a}
+    terms = module["physics_mismatches"](jnp.square, 6, lambda u, a, x: u(x), conditions, points, 2)
+    terms |= module["data_mismatches"](jnp.square, points, points)
+    assert module["mean_squares"](terms) == {"residual": 41, "edge": 100, "data": 60}
+    u, slopes, curvatures = module["derivatives"](lambda x: x[0] ** 3 * x[1], jnp.array([2.0, 5]))
+    assert np.allclose([u, *slopes, *curvatures], [40, 60, 8, 60, 0])
+
+
+def test_conditions_with_no_points_of_their_own_take_the_residuals():
+    points, edge = jnp.array([[1.0], [3]]), {"edge": lambda u, a, x: x}
+    terms = da.physics_mismatches(jnp.square, 0, lambda u, a, x: u(x), edge, points, 2)
+    assert da.mean_squares(terms) == {"residual": 41, "edge": 5}
+
+
+@pytest.mark.parametrize("pde", da.BENCHMARKS)
+def test_the_commands_weights_predict_the_same_in_the_short_form(pde):
+    model = untrained(pde=pde, depth=2)
+    problem, x = model.problem, rng().random(2)
+    a = rng().normal(size=(len(problem.sensors), 1))
+    short = partial(da.attention_deeponet, heads=4, encoding=problem.query_encoding)
+    u = jax.jit(short)(model.params, a, x, problem.sensors)
+    assert np.allclose(u, da.predict(model, a[None], x[None]), atol=1e-5)
+
+
+def test_fresh_parameters_can_be_donated():
+    params = da.init_attention_deeponet(jax.random.key(0), d=2, width=8, depth=2)
+    expected = jax.tree.map(lambda w: 2 * np.array(w), params)
+    double = jax.jit(partial(jax.tree.map, lambda w: 2 * w), donate_argnums=0)
+    assert same_parameters(double(params), expected)
+
+
+def test_the_pages_loop_trains_and_its_finish_gains_much():
+    module, _ = lifted("Variant 2", "The optimiser", "The finish")
+    exec(LOOP, module)
+    before = module["loss"](module["params"], module["inputs"], module["values"])
+    exec(FINISH, module)
+    after = module["loss"](module["params"], module["inputs"], module["values"])
+    assert before < 1e-3 and after < before / 5
