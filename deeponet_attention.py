@@ -780,7 +780,7 @@ def batch_loss(model: Model, data: Data, key: Array, first: int = 0) -> tuple[Ar
 # The score of a held-out function is its relative L2 error,
 # ‖prediction - reference‖ / ‖reference‖ over the whole grid, in physical units.
 
-STRETCH = 10  # steps in one call
+STRETCH = 10  # steps in one call. As the number is fixed, a GPU need not wait for the host.
 
 
 class State(NamedTuple):
@@ -814,8 +814,8 @@ def repeat(take_step: Callable, state: State, stop: int) -> tuple[State, dict[st
     """Take `STRETCH` steps, and return each one's loss terms. Those past `stop` change nothing."""
 
     def unless_done(state: State, _: None) -> tuple[State, dict[str, Array]]:
-        no_terms = optax.tree.zeros_like(jax.eval_shape(take_step, state)[1])
-        return jax.lax.cond(state.step < stop, take_step, lambda state: (state, no_terms), state)
+        after, terms = take_step(state)
+        return optax.tree.where(state.step < stop, after, state), terms
 
     return jax.lax.scan(unless_done, state, length=STRETCH)  # a compiled for loop
 
