@@ -570,6 +570,20 @@ def test_the_rate_warms_up_then_falls_on_a_parabola():
     assert np.allclose(rates[np.array([0, 20, 500, 999])], [0.0025, 0.096, 0.025, 0], atol=2e-4)
 
 
+def test_muons_update_is_the_one_that_the_docs_give():
+    optimizer, m = da.make_optimizer(peak_rate=1.0, steps=10), 0
+    gradients = 0.1 * rng().normal(size=(3, 2, 4)).astype(np.float32)
+    moments = optimizer.init(gradients[0])
+    for k, g in enumerate(gradients, 1):
+        update, moments = jax.jit(optimizer.update)(g, moments, g)
+        m = 0.98 * m + 0.02 * g
+        x = 0.98 * m / (1 - 0.98 ** (k + 1)) + 0.02 * g / (1 - 0.98**k)
+        x /= np.linalg.norm(x)
+        for _ in range(5):
+            x = 3.4445 * x - 4.775 * x @ x.T @ x + 2.0315 * x @ x.T @ x @ x.T @ x
+        assert np.allclose(update, -((1 - (k - 0.5) / 10) ** 2) * 2**0.5 * x, atol=1e-4)
+
+
 @pytest.mark.parametrize("pde", da.BENCHMARKS)
 def test_held_out_inputs_are_fixed_and_apart(pde):
     one = da.benchmark(da.configure(pde=pde, train_functions=3))
