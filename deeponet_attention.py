@@ -123,23 +123,23 @@ def deeponet(params: Params, a: Array, x: Array) -> Array:  # (m, 1), (d,) -> (1
 
 
 def one_head(q: Array, k: Array, v: Array) -> Array:  # (n, d_k), (m, d_k), (m, d_k) -> (n, d_k)
-    d_k = q.shape[1]
-    return jax.nn.softmax(q @ k.T / d_k**0.5) @ v
+    d_k = q.shape[-1]
+    return jax.nn.softmax(q @ k.mT / d_k**0.5) @ v  # .mT transposes the last two axes
 
 
 def one_head_fast(q: Array, k: Array, v: Array) -> Array:
     """The same, but quicker to differentiate: it divides by the softmax's sum last."""
-    scores = (q / q.shape[1] ** 0.5) @ k.T  # (n, m)
-    largest = jax.lax.stop_gradient(scores).max(axis=1, keepdims=True)  # a constant, to `grad`
+    scores = (q / q.shape[-1] ** 0.5) @ k.mT  # (n, m)
+    largest = jax.lax.stop_gradient(scores).max(axis=-1, keepdims=True)  # a constant, to `grad`
     weights = jnp.exp(scores - largest)  # the shift prevents overflow, and cancels below
-    sums = jnp.inner(weights, jnp.vstack([v.T, jnp.ones_like(v[:, 0])]))  # the ones sum the weights
-    return sums[:, :-1] / sums[:, -1:]
+    sums = weights @ jnp.append(v, jnp.ones_like(v[..., :1]), axis=-1)  # the ones sum the weights
+    return sums[..., :-1] / sums[..., -1:]
 
 
 def attention(q: Array, k: Array, v: Array, heads: int, head: Callable = one_head) -> Array:
-    """(n, p), (m, p), (m, p) -> (n, p). Apply `head` to each of h groups of the channels."""
-    qs, ks, vs = (jnp.split(x, heads, axis=1) for x in (q, k, v))
-    return jnp.hstack(list(map(head, qs, ks, vs)))
+    """(n, p), (m, p), (m, p) -> (n, p). With the heads on a first axis, `@` serves all at once."""
+    q, k, v = (x.reshape(len(x), heads, -1).swapaxes(0, 1) for x in (q, k, v))  # (h, n or m, d_k)
+    return head(q, k, v).swapaxes(0, 1).reshape(q.shape[1], -1)
 
 
 # 3. Positional encodings and tokens -----------------------------------------------------------
@@ -356,17 +356,17 @@ class Config:
     train_functions: int = setting("input functions in the training set", default=5000)
     functions: int = setting("functions drawn at each step", default=8)
     points: int = setting("points drawn for each of those functions", default=32)
-    steps: int = setting("training steps", default=4400)
+    steps: int = setting("training steps", default=3000)
     optimizer: str = setting("how to step", "adam", "muon", "gauss-newton", default="gauss-newton")
-    learning_rate: float = setting("the peak learning rate", default=4e-3)
+    learning_rate: float = setting("the peak learning rate", default=0.012)
     condition_weight: float = setting("weight of the initial and boundary terms", default=1.0)
     # Skip the rest on a first reading.
-    finish_share: float = setting("gauss-newton: its share of the steps, after Muon", default=0.32)
-    finish_functions: int = setting("gauss-newton: functions at each step", default=32)
-    finish_points: int = setting("gauss-newton: points for each of those", default=8)
-    finish_rate: float = setting("gauss-newton: the first step's length", default=0.15)
-    finish_momentum: float = setting("gauss-newton: the momentum, below 1", default=0.99)
-    damping: float = setting("gauss-newton: the damping, relative to the kernel", default=2e-5)
+    finish_share: float = setting("gauss-newton: its share of the steps, after Muon", default=0.33)
+    finish_functions: int = setting("gauss-newton: functions at each step", default=64)
+    finish_points: int = setting("gauss-newton: points for each of those", default=4)
+    finish_rate: float = setting("gauss-newton: the first step's length", default=0.4)
+    finish_momentum: float = setting("gauss-newton: the momentum, below 1", default=0.95)
+    damping: float = setting("gauss-newton: the damping, relative to the kernel", default=5e-6)
     labelled: int = setting("with --loss both: functions that have a solution", default=20)
     placement: str = setting("encode after the tokens' MLP only?", "after", "both", default="after")
     boundary: str = setting("poisson's: learned, or built in", "soft", "exact", default="soft")
@@ -460,7 +460,7 @@ def at_each(x: Array, width: int, encoding: Encoding) -> Array:  # γ: (n, d) ->
 def encode(
     params: Params, config: Config, problem: Problem, a: Array, sensors: Array, head: Callable
 ) -> Any:
-    """All that `decode` needs of a, (m, c_a): one p-vector, or each block's keys and values."""
+    """All that `decode` needs of a, (m, c_a): one p-vector, or tokens, keys and values."""
     parts = VARIANTS[config.variant]
     b = mlp(params["branch"], a.ravel()) if parts.branch else 0.0
     if not parts.tokens:
@@ -471,7 +471,7 @@ def encode(
     if parts.self_attention:
         tokens = self_attention(params["self"], tokens, config.heads, head)
     if parts.cross_attention:
-        return keys_and_values(params["cross"], tokens)
+        return tokens, keys_and_values(params["cross"], tokens)
     # Variant 3 takes the mean token: what a query of zeros reads, since it scores them all alike.
     return head(jnp.zeros_like(tokens[:1]), tokens, tokens)[0]
 
@@ -484,7 +484,8 @@ def decode(
     if not VARIANTS[config.variant].cross_attention:
         return dot_product(context, tau, params["bias"])
     z = tau + positional_encoding(x, config.width, problem.query_encoding)
-    return read_out(params, cross_attention(params["cross"], z, context, config.heads, head))
+    _, keys_values = context
+    return read_out(params, cross_attention(params["cross"], z, keys_values, config.heads, head))
 
 
 # 6. A model, in physical units ----------------------------------------------------------------
@@ -504,7 +505,9 @@ class Model:
     x_scale: Scale = field(metadata={"static": True})  # the problem's box <-> the unit box
     u_scale: Scale = field(metadata={"static": True})
     sensor_scale: Scale = field(metadata={"static": True})  # likewise, the sensors' extent
-    head: Callable = field(metadata={"static": True})  # swap it to watch or change the attention
+    # Swap these two to watch the attention, or to compute it in another way.
+    head: Callable = field(default=one_head_fast, kw_only=True, metadata={"static": True})
+    decode: Callable = field(default=decode, kw_only=True, metadata={"static": True})
 
 
 def network(model: Model, a: Array) -> Field:
@@ -515,7 +518,7 @@ def network(model: Model, a: Array) -> Field:
     context = encode(params, config, problem, a.astype(dtype), sensors, model.head)
 
     def u(x: Array) -> Array:
-        output = decode(params, config, problem, context, x.astype(dtype), model.head)
+        output = model.decode(params, config, problem, context, x.astype(dtype), model.head)
         if problem.constrain is None:
             return output
         output = model.u_scale.restore(output)
@@ -669,7 +672,7 @@ def poisson(config: Config) -> Problem:
         token_encoding=tokens,
         query_encoding=query,
         residual=residual,
-        conditions={"boundary": boundary},
+        conditions={"boundary": boundary} if config.boundary == "soft" else {},
         constrain=zero_on_the_edge if config.boundary == "exact" else None,
         readout_norm=config.loss == "data",  # as in the paper
         unit_free=False,
@@ -800,14 +803,9 @@ def make_optimizer(peak_rate: float, steps: int, adam: bool = False) -> Any:
     return optax.chain(optax.clip_by_global_norm(1.0), update)
 
 
-def descent_steps(config: Config) -> int:
-    """All of the steps, unless section 10 is to take the last ones."""
-    share = config.finish_share if config.optimizer == "gauss-newton" else 0
-    return config.steps - int(share * config.steps)
-
-
-def optimizer_for(config: Config) -> optax.GradientTransformation:
-    return make_optimizer(config.learning_rate, descent_steps(config), config.optimizer == "adam")
+def optimizer_for(config: Config, schedule: tuple | None = None) -> Any:
+    peak_rate, steps = schedule or (config.learning_rate, config.steps)
+    return make_optimizer(peak_rate, steps, adam=config.optimizer == "adam")
 
 
 def repeat(take_step: Callable, state: State, stop: int) -> tuple[State, dict[str, Array]]:
@@ -822,12 +820,15 @@ def repeat(take_step: Callable, state: State, stop: int) -> tuple[State, dict[st
 
 @jax.jit
 @jax.default_matmul_precision("highest")
-def descend(state: State, data: Data, key: Array, stop: int) -> tuple[State, dict[str, Array]]:
+def descend(state: State, data: Data, key: Array, stop: int, schedule: tuple) -> tuple[State, dict]:
+    """A stretch of gradient descent. The `schedule` is the peak rate, and the steps in all."""
+
     def take_step(state: State) -> tuple[State, dict[str, Array]]:
         model, moments, step = state
         step_key = jax.random.fold_in(key, step)  # a key for this step alone
         grads, terms = jax.grad(batch_loss, has_aux=True)(model, data, step_key)  # of the total
-        updates, moments = optimizer_for(model.config).update(grads, moments, model)
+        with jax.disable_jit():  # writes out Muon's short inner loops, which slow a GPU down
+            updates, moments = optimizer_for(model.config, schedule).update(grads, moments, model)
         return State(optax.apply_updates(model, updates), moments, step + 1), terms
 
     return repeat(take_step, state, stop)
@@ -855,12 +856,12 @@ def first_run(steps: int = 2000) -> float:
     init_key, key = jax.random.split(jax.random.key(0))
     params = init_variant(init_key, config, problem)
     as_is = Scale((0.0,), (1.0,))  # this problem's numbers are near 1 already
-    model = Model(params, config, problem, as_is, as_is, as_is, as_is, one_head_fast)
+    model = Model(params, config, problem, as_is, as_is, as_is, as_is)
 
     data = data_set("dr", stream=0, count=1000, solved=False)  # inputs only
     state = State(model, optimizer_for(config).init(model))
     while state.step < steps:
-        state, _ = descend(state, data, key, steps)
+        state, _ = descend(state, data, key, steps, (config.learning_rate, steps))
 
     inputs, points, values = data_set("dr", stream=1, count=20)  # other functions
     predicted = np.array([apply(state.model, a, points) for a in inputs])
@@ -891,10 +892,14 @@ def linearise(params: Any, mismatch: Callable, functions: Any, points: Array) ->
 
 def gauss_newton(jacobian: Array, r: Array, guess: Array, damping: float) -> Array:
     """The φ near `guess` that nearly solves J φ = r; or 0, if float32 cannot factorise J Jᵀ."""
-    kernel = jacobian @ jacobian.T
+    columns = jnp.mean(jacobian**2, axis=0)
+    scale = (columns / columns.mean() + 1e-3) ** -0.25  # a weight with little effect moves further
+    scaled = jacobian * scale
+    kernel = scaled @ scaled.T
     diagonal = jnp.diag(kernel)  # a large row has large rounding errors, so it is damped more
     kernel += jnp.diag(damping * (diagonal + diagonal.mean()) / 2)
-    phi = guess + jax.scipy.linalg.solve(kernel, r - jacobian @ guess, assume_a="pos") @ jacobian
+    shares = jax.scipy.linalg.solve(kernel, r - jacobian @ guess, assume_a="pos")  # of each row
+    phi = guess + scale * (shares @ scaled)
     return jnp.where(jnp.isfinite(phi).all(), phi, 0)
 
 
@@ -910,86 +915,170 @@ def gauss_newton_step(
         jacobians.append(term_weight**0.5 * jacobian)
     guess = momentum * ravel_pytree(phi)[0]
     phi = gauss_newton(jnp.vstack(jacobians), jnp.hstack(rs), guess, damping)
-    rate = jnp.minimum(rate, 0.1 / jnp.linalg.norm(phi))  # r is linear only over a short way
+    rate = jnp.minimum(rate, 0.3 / jnp.linalg.norm(phi))  # r is linear only over a short way
     w, unravel = ravel_pytree(params)
     return unravel(w - rate * phi), unravel(phi), losses
+
+
+# So far, any least-squares fit would do. The rest suits the step to our models, and guards it.
+CANDIDATES = 4  # points drawn for each that is kept
+MANY_SENSORS = 256  # past this, a pass through the tokens costs more than all else in a step
+
+
+def descent_steps(config: Config) -> int:
+    """Those before the finish: all of them, with another optimiser."""
+    share = config.finish_share if config.optimizer == "gauss-newton" else 0
+    return config.steps - int(share * config.steps)
 
 
 def movable(model: Model) -> Params:
     """The weights to finish. For the rest, each row of J would cost a pass through every token."""
     fixed = ["embed", "token_ffn"]
-    if len(model.problem.sensors) > 256:
+    if len(model.problem.sensors) > MANY_SENSORS:
         fixed.append("self")
     return {name: part for name, part in model.params.items() if name not in fixed}
 
 
-class Finish(NamedTuple):  # what the optimiser remembers, once Muon has ended
+def decode_regrouped(
+    params: Params, config: Config, problem: Problem, context: Any, x: Array, head: Callable
+) -> Array:
+    """`decode`, with (q W_Kᵀ) Bᵀ for q (B W_K)ᵀ. A row of J then needs no (m, p) derivatives."""
+    if not VARIANTS[config.variant].cross_attention:
+        return decode(params, config, problem, context, x, head)
+    tokens, _ = context
+
+    def regrouped(q: Array, w_k: Array, w_v: Array) -> Array:  # √h, since `head` divides by √p
+        return head(config.heads**0.5 * q @ w_k.mT, tokens, tokens) @ w_v
+
+    matrices = [(block["k"], block["v"]) for block in params["cross"]]
+    return decode(params, config, problem, (tokens, matrices), x, regrouped)
+
+
+def picked(mismatch: Callable, functions: Array, key: Array, count: int) -> Array:
+    """`count` points for each function, which are likelier where the mismatch is large."""
+    points_key, luck_key = jax.random.split(key)
+    points = jax.random.split(points_key, (len(functions), CANDIDATES * count))
+    size = jnp.abs(jax.vmap(jax.vmap(mismatch, in_axes=(None, 0)))(functions, points))
+    luck = jax.random.gumbel(luck_key, size.shape)  # added to log chances, it draws by them
+    _, kept = jax.lax.top_k(jnp.log(size + 0.3 * size.mean()) + luck, count)
+    return points[jnp.arange(len(functions))[:, None], kept]
+
+
+class Finish(NamedTuple):  # what the optimiser remembers from here on
+    moments: Any  # Muon's, in case it must take over
     phi: Params
-    best: Model  # Muon's model, to fall back on
+    best: Model
+    gain: Any = np.float32(1)  # by which `best` has lowered the held-back loss
+    setbacks: Any = np.int32(0)  # each halves the rate, and damps ten times more
+    unsolved: Any = np.int32(0)  # steps whose system could not be factorised
+    given_up: Any = np.int32(0)  # the step from which Muon has taken over
 
 
 def begin_finish(state: State) -> State:
     phi = optax.tree.zeros_like(movable(state.model))
-    return state._replace(optimizer=Finish(phi, state.model))
+    return state._replace(optimizer=Finish(state.optimizer, phi, state.model))
 
 
-def seen_by_finish(data: Data) -> int:
-    return max(1, len(data.inputs) * 19 // 20)
+def first_held_back(data: Data) -> int:  # the last twentieth of the functions judge the finish
+    return len(data.inputs) * 19 // 20
 
 
 def finishing_step(state: State, data: Data, key: Array) -> tuple[State, dict[str, Array]]:
-    model, (phi, best), step = state
-    config = model.config
+    model, memory, step = state
+    config, problem, params = model.config, model.problem, movable(model)
 
-    def mismatch(name: str, params: Params, i: Array, key: Array) -> Array:  # at a random point
-        r = mismatches(replace(model, params=model.params | params), data, i, key, 1)[name].ravel()
+    def mismatch(name: str, params: Params, i: Array, key: Array) -> Array:  # a key is a point
+        trial = replace(model, params=model.params | params, decode=decode_regrouped)
+        r = mismatches(trial, data, i, key, 1)[name].ravel()
         # Several channels make one row: summed with random signs, their squares add, on average.
         signs = jax.random.rademacher(jax.random.fold_in(key, 1), r.shape) if r.size > 1 else 1
         return jnp.sum(signs * r)
 
     names = list(jax.eval_shape(batch_loss, model, data, key)[1])
     *keys, functions_key = jax.random.split(jax.random.fold_in(key, step), len(names) + 1)
-    drawn = jax.random.randint(functions_key, (config.finish_functions,), 0, seen_by_finish(data))
+    drawn = jax.random.choice(functions_key, first_held_back(data) or 1, (config.finish_functions,))
     terms = []
     for name, term_key in zip(names, keys, strict=True):
-        count = config.finish_points
-        count = max(1, count // 4) if name in model.problem.conditions else count
-        points = jax.random.split(term_key, (len(drawn), count))  # a key stands for a point
+        count = max(1, config.finish_points // (4 if name in problem.conditions else 1))
+        points = jax.random.split(term_key, (len(drawn), count))
+        if name == "data" and len(problem.sensors) <= MANY_SENSORS:
+            points = picked(partial(mismatch, name, params), drawn, term_key, count)
         terms.append((weight(model, name), partial(mismatch, name), drawn, points))
 
     rate = config.finish_rate * (config.steps - step) / (config.steps - descent_steps(config))
+    rate, damping = rate / 2.0**memory.setbacks, config.damping * 10.0**memory.setbacks
     params, phi, losses = gauss_newton_step(
-        movable(model), phi, terms, rate, config.finish_momentum, config.damping
+        params, memory.phi, terms, rate, config.finish_momentum, damping
     )
-    model = replace(model, params=model.params | params)
-    return State(model, Finish(phi, best), step + 1), dict(zip(names, losses, strict=True))
+    memory = memory._replace(phi=phi, unsolved=memory.unsolved + ~ravel_pytree(phi)[0].any())
+    state = State(replace(model, params=model.params | params), memory, step + 1)
+    return state, dict(zip(names, losses, strict=True))
 
 
 @jax.jit
 @jax.default_matmul_precision("highest")
 def finish(state: State, data: Data, key: Array, stop: int) -> tuple[State, dict[str, Array]]:
-    """The finish may blow up, or fit noise. So it must beat Muon on functions that it never saw."""
-    state, terms = repeat(partial(finishing_step, data=data, key=key), state, stop)
+    return repeat(partial(finishing_step, data=data, key=key), state, stop)
 
-    def unseen_loss(model: Model) -> Array:
-        first = min(seen_by_finish(data), len(data.inputs) - 1)
-        keys = jax.random.split(key, 32)
-        return jax.lax.map(lambda key: batch_loss(model, data, key, first)[0], keys).mean()
 
-    def better(model: Model) -> Model:
-        best = state.optimizer.best
-        return optax.tree.where(unseen_loss(model) < unseen_loss(best), model, best)
+# The finish may blow up, or fit noise, or find nothing left to gain. So it is judged as it goes.
 
-    ended = state.step == state.model.config.steps
-    return state._replace(model=jax.lax.cond(ended, better, lambda x: x, state.model)), terms
+
+@jax.jit
+@jax.default_matmul_precision("highest")
+def held_back_loss(model: Model, data: Data, key: Array) -> Array:
+    keys, first = jax.random.split(key, 16), first_held_back(data)
+    return jax.lax.map(lambda key: batch_loss(model, data, key, first)[0], keys).mean()
+
+
+def judged_steps(config: Config) -> list[int]:  # after each tenth of the finish
+    switch = descent_steps(config)
+    return sorted({switch + (config.steps - switch) * i // 10 for i in range(11)} - {switch})
+
+
+def judged(state: State, data: Data, key: Array) -> State:
+    """Keep the best model, go back to it after a bad stretch, and give up if little is gained."""
+    model, memory, step = state
+    loss, lowest = (held_back_loss(each, data, key) for each in (model, memory.best))
+    if loss < lowest:
+        memory = memory._replace(best=model, gain=memory.gain * lowest / loss)
+    switch, steps = descent_steps(model.config), model.config.steps
+    if step == steps:
+        return State(memory.best, memory, step)
+    if memory.given_up:
+        return State(model, memory, step)
+    if not loss < 4 * lowest or not ravel_pytree(memory.phi)[0].any():  # far worse, NaN, or stuck
+        phi = optax.tree.zeros_like(memory.phi)
+        model, memory = memory.best, memory._replace(phi=phi, setbacks=memory.setbacks + 1)
+    if memory.setbacks > 3 or (step - switch >= 0.3 * (steps - switch) and memory.gain < 2):
+        moments = optimizer_for(model.config).init(model)
+        model, memory = memory.best, memory._replace(moments=moments, given_up=step)
+    return State(model, memory, step)
+
+
+def descend_instead(state: State, data: Data, key: Array, steps: range) -> tuple[State, dict]:
+    """Muon starts afresh, more gently, and takes two stretches for each step that was left."""
+    model, memory, _ = state
+    done, total = (2 * STRETCH * int(n - memory.given_up) for n in (steps[0], model.config.steps))
+    muon, losses = State(model, memory.moments, np.int32(done)), []
+    key, schedule = jax.random.fold_in(key, total), (model.config.learning_rate / 3, total)
+    for _ in steps:
+        muon, _ = descend(muon, data, key, total, schedule)
+        muon, terms = descend(muon, data, key, total, schedule)
+        losses.append(terms)
+    state = State(muon.model, memory._replace(moments=muon.optimizer), np.int32(steps.stop))
+    return state, jax.tree.map(lambda *each: np.mean(each, axis=1), *losses)
 
 
 def take_steps(state: State, data: Data, key: Array, step: int, stop: int) -> tuple[State, dict]:
-    """One stretch from `step`, of the kind that the config asks for there."""
-    switch = descent_steps(state.model.config)
+    """One stretch from `step`, of whichever kind is due."""
+    config, switch = state.model.config, descent_steps(state.model.config)
     if step < switch:
-        return descend(state, data, key, stop)
-    return finish(begin_finish(state) if step == switch else state, data, key, stop)
+        return descend(state, data, key, stop, (config.learning_rate, switch))
+    state = begin_finish(state) if step == switch else state
+    if state.optimizer.given_up:
+        return descend_instead(state, data, key, range(step, min(stop, step + STRETCH)))
+    return finish(state, data, key, stop)
 
 
 # ==============================================================================================
@@ -1010,23 +1099,25 @@ PRESETS: dict[str, dict[str, Any]] = {
                   optimizer="adam", learning_rate=1e-3, functions=64, points=128, steps=100_000),
 }  # fmt: skip
 FINISH_BUDGETS: dict[tuple, dict[str, Any]] = {  # the cpu preset, with its Gauss–Newton finish
-    ("cpu", "dr", "physics"): dict(heads=2, points=16, finish_share=0.25, finish_functions=16,
-                                   finish_points=12),
-    ("cpu", "burgers"): dict(max_cycles=1, train_functions=2000, learning_rate=5e-3),
-    ("cpu", "burgers", "data"): dict(steps=5200, finish_share=0.25),
-    ("cpu", "burgers", "physics"): dict(points=16, steps=5000, condition_weight=10.0,
-                                        finish_share=0.4, finish_functions=28, finish_rate=0.3,
+    ("cpu", "dr", "physics"): dict(heads=2, points=16, steps=4000, learning_rate=4e-3,
+                                   finish_share=0.2, finish_functions=32, finish_points=8,
+                                   finish_rate=0.3, finish_momentum=0.97),
+    ("cpu", "burgers"): dict(max_cycles=1, train_functions=2000),
+    ("cpu", "burgers", "data"): dict(heads=8, steps=2500, learning_rate=8e-3, finish_share=0.2,
+                                     finish_functions=96, damping=2e-5),
+    ("cpu", "burgers", "physics"): dict(points=16, steps=4200, learning_rate=5e-3,
+                                        condition_weight=10.0, finish_share=0.3,
+                                        finish_functions=48, finish_points=8, finish_rate=0.3,
                                         finish_momentum=0.97, damping=1e-4),
-    ("cpu", "poisson"): dict(layers=3, max_cycles=1, learning_rate=5e-3, finish_functions=16,
-                             finish_points=16),
-    ("cpu", "poisson", "data"): dict(heads=8, functions=6, points=12, steps=3400,
-                                     finish_share=0.26),
-    ("cpu", "poisson", "physics"): dict(functions=4, points=16, steps=5200, finish_share=0.28,
-                                        finish_rate=0.3, finish_momentum=0.97, damping=2e-4,
-                                        boundary="exact"),
+    ("cpu", "poisson"): dict(layers=3, max_cycles=1, finish_rate=0.3, finish_momentum=0.97),
+    ("cpu", "poisson", "data"): dict(heads=8, functions=6, points=12, steps=2400, finish_share=0.38,
+                                     finish_functions=48, finish_points=8, damping=1e-5),
+    ("cpu", "poisson", "physics"): dict(functions=4, points=16, steps=4400, learning_rate=5e-3,
+                                        finish_share=0.5, finish_functions=16, finish_points=16,
+                                        damping=2e-4, boundary="exact"),
 }  # fmt: skip
 BUDGETS: dict[tuple, dict[str, Any]] = {  # otherwise
-    ("cpu",): dict(layers=3, heads=2, max_cycles=3, points=48, steps=22_000),
+    ("cpu",): dict(layers=3, heads=2, max_cycles=3, points=48, steps=22_000, learning_rate=4e-3),
     ("cpu", "dr", "physics"): dict(max_cycles=2, points=16, steps=60_000),
     ("cpu", "burgers"): dict(heads=4, max_cycles=2, train_functions=2000, learning_rate=5e-3),
     ("cpu", "burgers", "data"): dict(steps=18_000),
@@ -1138,7 +1229,7 @@ def first_model(config: Config, problem: Problem, train: Data, start: Any, notes
         a = Scale(*scales.of_readings(train.inputs, problem.sensors))
         x, u = unit_box(problem.box), Scale(*scales.of_solutions(config, problem, train))
     seen = experience.gained(a, train.inputs, start, notes)
-    return Trained(params, config, problem, a, x, u, unit_box(problem.sensors), one_head_fast, seen)
+    return Trained(params, config, problem, a, x, u, unit_box(problem.sensors), seen)
 
 
 def behaviour(model: Model, data: Data) -> dict[str, list[float]]:
@@ -1150,7 +1241,7 @@ def behaviour(model: Model, data: Data) -> dict[str, list[float]]:
 
     found = fingerprints.of_loss(network, batch_loss, model, data)
     found["initial values"] = fingerprints.summary(model.params)
-    found["optimiser"] = fingerprints.of_optimizer(optimizer_for(model.config))
+    found["optimiser"] = fingerprints.of_optimizer(optimizer_for(model.config, (1, 100)))
     found["score"] = fingerprints.of_score(relative_errors)
     if descent_steps(model.config) < model.config.steps:
         found["finish"] = fingerprints.of_finish(finish_a_little, shapes, model, data)
@@ -1175,6 +1266,13 @@ def plan(config: Config, task: Task | None, start: Model | None, notes: Any = No
     return jobs.job(model, train, test, data, sizes, fingerprint, start, relative_errors)
 
 
+def loop(config: Config, data: Data, key: Array) -> progress.Loop:
+    steps, judge, loss = (
+        partial(f, data=data, key=key) for f in (take_steps, judged, held_back_loss)
+    )
+    return progress.Loop(steps, STRETCH, descent_steps(config), judge, judged_steps(config), loss)
+
+
 def train_seed(job: jobs.Job, seed: int, path: Path | None, every: int) -> tuple[Model, dict]:
     config, switch = job.config, descent_steps(job.config)
     saved = job.resumable(path, seed)
@@ -1189,10 +1287,9 @@ def train_seed(job: jobs.Job, seed: int, path: Path | None, every: int) -> tuple
             state = saved.resumed(begin_finish(state) if saved.step > switch else state, switch)
 
     progress.show_terms(mismatches, model, job.data)
-    steps = partial(take_steps, data=job.data, key=key)
     facts = job.identity | {"zero_on_the_edge": problem.constrain is zero_on_the_edge}
     save = partial(checkpoints.save, path, facts, network) if path else None
-    model = progress.train(steps, STRETCH, switch, state, record, save, int(every)).model
+    model = progress.train(loop(config, job.data, key), state, record, save, int(every)).model
     result = job.result(record, scores.score(model, job.test, predict, relative_errors, mismatches))
     return replace(model, problem=job.model.problem), result
 
@@ -1246,7 +1343,7 @@ def load(path: str | Path, problem: Problem | None = None) -> Model:
     params = saved.restored(shapes(config, problem), "state/model/params")
     a, x, u = (Scale(*each) for each in saved.scales)
     sensors = unit_box(problem.sensors)
-    model = Trained(params, config, problem, a, x, u, sensors, one_head_fast, saved.experience)
+    model = Trained(params, config, problem, a, x, u, sensors, saved.experience)
     saved.check_model(model, network)
     return model
 

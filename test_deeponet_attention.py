@@ -42,7 +42,7 @@ def untrained(problem=None, **settings):
     draw, shapes = rng().normal, da.shapes(config, problem)
     params = jax.tree.map(lambda x: draw(0, 0.5, x.shape).astype(np.float32), shapes)
     scales = *[da.Scale((0.0,), (1.0,))] * 3, da.unit_box(problem.sensors)
-    return da.Model(params, config, problem, *scales, da.one_head_fast)
+    return da.Model(params, config, problem, *scales)
 
 
 @pytest.fixture
@@ -238,7 +238,7 @@ def encoded(model, a):
 def test_balanced_tokens_start_by_telling_where_they_are_without_a_common_offset():
     def position_and_offset(init):
         model, _ = paper_model(loss="physics", init=init)
-        ((keys, _),) = encoded(model, jnp.zeros((100, 1)))
+        _, ((keys, _),) = encoded(model, jnp.zeros((100, 1)))
         return keys.var(axis=0).mean(), (keys.mean(axis=0) ** 2).mean()
 
     (faint, large), (clear, small) = map(position_and_offset, ("plain", "balanced"))
@@ -561,7 +561,7 @@ def test_the_physics_terms_are_mean_squares_over_the_whole_box():
 
 
 def test_the_rate_warms_up_then_falls_on_a_parabola():
-    optimizer = da.optimizer_for(da.configure(optimizer="adam", steps=1000, learning_rate=0.1))
+    optimizer = da.make_optimizer(peak_rate=0.1, steps=1000, adam=True)
 
     def step(state, _):  # with a steady gradient, Adam's update is its rate
         return optimizer.update(jnp.array(-0.5), state)[::-1]
@@ -647,7 +647,9 @@ def test_a_short_run_lowers_the_error_several_times_over():
 def test_a_gauss_newton_step_is_the_solution_nearest_its_guess_or_else_nothing(float64):
     jacobian, r, guess = (rng().normal(size=shape) for shape in [(4, 9), 4, 9])
     phi = jax.jit(da.gauss_newton)(jacobian, r, guess, 1e-12)
-    assert np.allclose(phi, guess + np.linalg.pinv(jacobian) @ (r - jacobian @ guess))
+    columns = (jacobian**2).mean(axis=0)
+    d = np.diag((columns / columns.mean() + 1e-3) ** -0.25)  # nearest, with weights in these units
+    assert np.allclose(phi, guess + d @ np.linalg.pinv(jacobian @ d) @ (r - jacobian @ guess))
     for broken in 0 * jacobian, np.inf * jacobian:
         assert not jax.jit(da.gauss_newton)(broken, r, guess, 1e-12).any()
 
@@ -669,6 +671,7 @@ def test_the_finish_linearises_the_mismatches_that_the_loss_squares(loss, varian
     data = jax.device_put(da.Data(*(rng().random(n) for n in [(1, 3, 1), (9, 2), (1, 9, 2)])))
     key, seen = jax.random.key(0), []
     monkeypatch.setattr(da, "gauss_newton", lambda j, r, guess, _: seen.append((r, j)) or guess)
+    monkeypatch.setattr(da, "CANDIDATES", 1)  # picking leans to large mismatches on purpose
 
     @jax.jit
     def both(model):
@@ -681,6 +684,32 @@ def test_the_finish_linearises_the_mismatches_that_the_loss_squares(loss, varian
 
     value, gradient, r, jacobian = jax.device_get(both(model))
     assert r @ r == pytest.approx(value, rel=0.1) and distance(2 * r @ jacobian, gradient) < 0.1
+
+
+@pytest.mark.parametrize("variant, depth", [(2, 3), (5, 1)])
+def test_regrouped_attention_is_the_same_function(variant, depth):
+    model, a, x = (
+        untrained(variant=variant, depth=depth),
+        rng().normal(size=(1, 100)),
+        rng().random((5, 2)),
+    )
+    regrouped = replace(model, decode=da.decode_regrouped)
+    assert np.allclose(da.predict(regrouped, a, x), da.predict(model, a, x), atol=1e-5)
+
+
+def test_points_are_picked_by_the_size_of_their_mismatch():
+    def mismatch(function, point):  # 1 at half of the points, and else 0
+        return 1.0 * jax.random.bernoulli(point)
+
+    @jax.jit
+    def mean_of_picked(key):
+        return jax.vmap(mismatch)(None, da.picked(mismatch, jnp.arange(5000), key, 1)[:, 0]).mean()
+
+    large = np.arange(5)  # of a function's four candidates
+    chance = 1.15 * large / (1.15 * large + 0.15 * (4 - large))
+    assert mean_of_picked(jax.random.key(0)) == pytest.approx(
+        chance @ [1, 4, 6, 4, 1] / 16, abs=0.02
+    )
 
 
 def waves_task(noise=0.0):
@@ -697,32 +726,37 @@ FINISH = dict(variant=1, width=16, layers=2, points=8, steps=500, learning_rate=
 FINISH |= dict(finish_share=0.4, finish_functions=16, finish_points=4)
 
 
-def errors_before_and_after_the_finish(task, path, **settings):
-    model, result = da.run(da.configure(**FINISH | settings), task=task, checkpoint=path)
-    spare = checkpoints.read(path, da.Config).restored(model, "state/optimizer/best")
-    before = da.relative_errors(da.predict(spare, *task.test[:2]), task.test.values).mean()
-    return before, result["error_mean"]
+def muon_alone(task, steps):
+    settings = {name: x for name, x in FINISH.items() if not name.startswith("finish")}
+    shared = {name: getattr(da.Config, name) for name in ("heads", "max_cycles")}
+    config = da.configure(**settings | shared | dict(steps=steps, optimizer="muon"))
+    return da.run(config, task=task)[1]["error_mean"]
 
 
-def test_the_finish_gains_much_and_resumes_exactly_in_either_phase(tmp_path, monkeypatch):
-    task, config, save = waves_task(), da.configure(**FINISH), checkpoints.save
-    before, after = errors_before_and_after_the_finish(task, tmp_path / "whole.npz")
-    assert after < before / 3
+@pytest.mark.parametrize("noise", [0, 0.5])
+def test_a_run_resumes_exactly_in_each_phase(noise, tmp_path, monkeypatch):
+    task, config, save = waves_task(noise), da.configure(**FINISH), checkpoints.save
+    _, result = da.run(config, task=task, checkpoint=tmp_path / "whole.npz")
+    if noise:  # the finish has nothing to gain
+        assert result["finish"]["muon_from_step"] == 360
+        assert result["error_mean"] < 1.2 * muon_alone(task, 2000)
+    else:
+        assert result["finish"]["gain"] > 10 and not result["finish"]["muon_from_step"]
+        assert result["error_mean"] < muon_alone(task, 300) / 3
 
     def save_and_stop(*arguments):
         save(*arguments)
         raise KeyboardInterrupt
 
     monkeypatch.setattr(checkpoints, "save", save_and_stop)
-    for step in 170, 300, 340, 500:  # Muon, the switch, the finish, the end
+    job = da.plan(config, task, None)
+    for step in 195, 300, 390, 500:  # Muon, the switch, past it, the end
         with pytest.raises(KeyboardInterrupt):
-            da.run(config, 0, task, tmp_path / "broken.npz", checkpoint_every=170)
+            da.train_seed(job, 0, tmp_path / "broken.npz", every=195)
         assert np.load(tmp_path / "broken.npz")["state/step"] == step
-    whole, broken = (
-        checkpoints.read(tmp_path / f"{name}.npz", da.Config).arrays for name in ("whole", "broken")
-    )
-    assert same_parameters(whole, broken)
-    figure = da.draw(*da.run(config, 0, task, tmp_path / "broken.npz"))
+    whole, broken = (dict(np.load(tmp_path / f"{name}.npz")) for name in ("whole", "broken"))
+    assert same_parameters(whole | {"meta": 0}, broken | {"meta": 0})
+    figure = da.draw(*da.train_seed(job, 0, tmp_path / "broken.npz", every=195))
     assert [300, 300] in [list(line.get_xdata()) for axes in figure.axes for line in axes.lines]
 
 
@@ -744,15 +778,27 @@ def test_an_exact_boundary_holds_after_loading_and_training_further(tmp_path):
         assert not u[edge].any() and u[~edge].all()
 
 
-def test_a_finish_that_goes_astray_costs_nothing(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(da, "gauss_newton", lambda jacobian, r, guess, damping: guess + 1)
-    before, after = errors_before_and_after_the_finish(waves_task(), tmp_path / "a.npz")
-    assert after == pytest.approx(before) and np.isfinite(after)
+@pytest.mark.parametrize(
+    "step, cause", [(1.0, "the loss rose"), (0.0, "factorisations have failed")]
+)
+def test_a_finish_that_fails_gives_its_time_to_muon(step, cause, capsys, monkeypatch):
+    monkeypatch.setattr(da, "gauss_newton", lambda jacobian, r, guess, damping: guess + step)
+    _, result = da.run(da.configure(**FINISH), task=waves_task())
+    printed, record = capsys.readouterr().out, result["finish"]
+    assert cause in printed and "Muon takes its remaining time" in printed
+    assert (record["setbacks"], record["failed_factorisations"]) == (3, 0 if step else 60)
+    assert result["error_mean"] < muon_alone(waves_task(), 300) / 1.5
 
 
-def test_noisy_labels_end_no_worse_for_the_finish(tmp_path):
-    before, after = errors_before_and_after_the_finish(waves_task(noise=0.5), tmp_path / "b.npz")
-    assert after <= 1.001 * before
+def test_after_one_bad_stretch_the_finish_goes_back_and_recovers(monkeypatch):
+    solve = da.gauss_newton
+
+    def unstable(jacobian, r, guess, damping):  # until it is damped more
+        return jnp.where(damping < 1e-5, 1.0, solve(jacobian, r, guess, damping))
+
+    monkeypatch.setattr(da, "gauss_newton", unstable)
+    record = da.run(da.configure(**FINISH), task=waves_task())[1]["finish"]
+    assert record["setbacks"] == 1 and record["gain"] > 10 and not record["muon_from_step"]
 
 
 def test_any_steps_are_shared_between_the_phases():

@@ -132,25 +132,23 @@ class Saved(NamedTuple):
 
     def resumed(self, fresh: Any, switch: int) -> Any:
         """The state. Optax's names vary by version, so each moment is found by its parameter."""
-        arrays = self.arrays
+        arrays, prefix, moments = dict(self.arrays), "state/optimizer", fresh.optimizer
         if self.step > switch:
             if self.meta["format"] == 2:  # its optimiser was (Muon's moments, φ, Muon's model)
-                arrays = arrays | _renamed(
-                    arrays, "state/optimizer/1/params", "state/optimizer/phi"
-                )
-                arrays |= _renamed(arrays, "state/optimizer/2", "state/optimizer/best")
-            return self._replace(arrays=arrays).restored(fresh, "state")
-        moments, found = defaultdict(list), {}
-        for name, x in arrays.items():
-            if name.startswith("state/optimizer/"):
-                moments[name.partition("/params/")[2]].append(x)
-        for name, x in named(fresh.optimizer, "state/optimizer").items():
+                arrays = named(fresh.optimizer._replace(moments=None), prefix) | arrays
+                for old, new in ("0", "moments"), ("1/params", "phi"), ("2", "best"):
+                    arrays |= _renamed(self.arrays, f"{prefix}/{old}/", f"{prefix}/{new}/")
+            prefix, moments = f"{prefix}/moments", moments.moments
+        saved = defaultdict(list)
+        for name, x in _renamed(arrays, f"{prefix}/", "").items():
+            saved["count" if x.dtype.kind == "i" else name.partition("/params/")[2]].append(x)
+        for name, x in named(moments, prefix).items():
             parameter = name.partition("/params/")[2]
             if not parameter:  # a count of the steps, or a constant
-                found[name] = np.array(self.step, x.dtype) if x.dtype.kind == "i" else x
-            elif moments[parameter]:
-                found[name] = moments[parameter].pop(0)
-        return self._replace(arrays=arrays | found).restored(fresh, "state")
+                arrays[name] = saved["count"][0] if x.dtype.kind == "i" else x
+            elif saved[parameter]:
+                arrays[name] = saved[parameter].pop(0)
+        return self._replace(arrays=arrays).restored(fresh, "state")
 
     def checked_problem(self, problem: Any) -> Any:
         constrained = problem.constrain is not None

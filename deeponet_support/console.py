@@ -4,12 +4,16 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from time import monotonic
 
 PATIENCE = 8  # seconds without a line
+_last_line = 0.0  # when it was said
 
 
 def say(text: str) -> None:
     """Print at once, escaping what the console or pipe cannot encode."""
+    global _last_line
+    _last_line = monotonic()
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
@@ -21,11 +25,12 @@ def warn(text: str) -> None:
 @contextmanager
 def busy(doing: str) -> Iterator[None]:
     """Show signs of life during a long piece of work."""
-    done = threading.Event()
+    done, begun = threading.Event(), monotonic()
 
     def remind() -> None:
-        while not done.wait(PATIENCE):
-            say(f"still {doing}")
+        while not done.wait(1):
+            if monotonic() - max(_last_line, begun - PATIENCE / 2) > PATIENCE:
+                say(f"still {doing}")
 
     threading.Thread(target=remind, daemon=True).start()
     try:

@@ -1,9 +1,10 @@
 """Training to the end, with progress lines, checkpoints and a watch for numbers that blow up."""
 
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,24 +14,38 @@ from .console import PATIENCE, busy, say
 History = dict[str, np.ndarray]  # each loss term, at each step
 
 
+class Loop(NamedTuple):
+    """The main file's ways to train, with a run's data and key filled in."""
+
+    take_steps: Callable  # (state, step, stop) -> the state after one stretch, and its losses
+    stretch: int
+    switch: int  # the first step of the finish
+    judge: Callable  # state -> state
+    judged_steps: list[int]
+    held_back_loss: Callable  # of a model
+
+
 def on_device(state: Any) -> Any:
     """With the same types whether it is new or resumed, so that one compiled program serves."""
     return jax.device_put(jax.tree.map(np.asarray, state))
 
 
-def warm_up(take_steps: Callable, state: Any, step: int, switch: int) -> dict[bool, float]:
+def warm_up(loop: Loop, state: Any, step: int) -> dict[bool, float]:
     """Compile the phases that are left, side by side. Returns the seconds of a stretch of each."""
 
     def seconds(first: int) -> float:
-        pending = take_steps(state, step=first, stop=0)  # returns once it is compiled
+        pending = loop.take_steps(state, step=first, stop=first + 1)  # returns once it is compiled
         clock = perf_counter()
         jax.block_until_ready(pending)
         return perf_counter() - clock
 
-    firsts = {first >= switch: first for first in (step, max(step, switch))}
+    firsts = {first >= loop.switch: first for first in (max(step, loop.switch), step)}
     firsts = {phase: first for phase, first in firsts.items() if first < state.model.config.steps}
     with busy("compiling"), ThreadPoolExecutor() as threads:
-        return dict(zip(firsts, threads.map(seconds, firsts.values()), strict=True))
+        paces = threads.map(seconds, firsts.values())
+        if loop.judged_steps:
+            loop.held_back_loss(state.model)
+        return dict(zip(firsts, paces, strict=True))
 
 
 def _check_finite(history: History, start: int, stop: int, model: Any) -> None:
@@ -52,55 +67,81 @@ def show_terms(mismatches: Callable, model: Any, data: Any) -> None:
         say("; ".join(f"{name}: size {r.size} at each point" for name, r in terms.items()))
 
 
-def train(
-    take_steps: Callable,
-    stretch: int,
-    switch: int,
-    state: Any,
-    record: dict[str, Any],
-    save: Callable | None,
-    every: int,
-) -> Any:
-    """The last state. The losses and the times go into `record`."""
-    steps, step, history = state.model.config.steps, int(state.step), record["history"]
-    state = on_device(state)
-    if step == steps:
-        return state
-    clock = perf_counter()
-    pace = warm_up(take_steps, state, step, switch)  # by whether the stretch is of the finish
-    record["compile_seconds"] = perf_counter() - clock
+def _finish_record(memory: Any) -> dict[str, Any]:
+    return {
+        "gain": float(memory.gain),
+        "setbacks": int(memory.setbacks),
+        "failed_factorisations": int(memory.unsolved),
+        "muon_from_step": int(memory.given_up) or None,
+    }
 
-    shown, shown_at, first = step, perf_counter(), True
-    while step < steps:
-        start, finishing = step, step >= switch
-        # Queue about a second's work before waiting for any of it, so that a GPU is kept busy.
-        stretches = 1 if first else int(np.clip(1 / pace[finishing], 1, 1 + steps // 20 // stretch))
-        step = min(start + stretches * stretch, steps if finishing else switch)
-        step = min(step, (start // every + 1) * every) if save else step
-        clock, losses = perf_counter(), []
-        for at in range(start, step, stretch):
-            state, terms = take_steps(state, step=at, stop=step)
-            losses.append(terms)
-        losses = jax.device_get(losses)
-        seconds = perf_counter() - clock
-        record["train_seconds"] += seconds
-        pace[finishing] = seconds / len(losses)
-        for name in losses[0]:
-            taken = np.concatenate([terms[name] for terms in losses])[: step - start]
-            history.setdefault(name, np.zeros(steps, np.float32))[start:step] = taken
 
-        due = step in (switch, steps) or (save and step % every == 0)
-        if not finishing:  # the finish has a guard of its own
-            _check_finite(history, start, step, state.model if due else None)
-        if save and due:
-            save(state, record)
-        overdue = perf_counter() - shown_at > PATIENCE
-        if first or overdue or step == switch or 20 * step // steps > 20 * shown // steps:
-            means = "  ".join(f"{k} loss {x[shown:step].mean():.2e}" for k, x in history.items())
-            left = {False: max(switch - step, 0), True: steps - max(switch, step)}
-            seconds_left = sum(pace[phase] * left[phase] / stretch for phase in pace)
-            say(f"step {step:>6}/{steps}  {means}  {seconds_left:.0f} s left")
-            shown, shown_at, first = step, perf_counter(), False
-        if step == switch < steps:
-            say("finishing with Gauss-Newton steps")
+def _judged_aloud(loop: Loop, state: Any) -> Any:
+    before, state = state.optimizer, on_device(loop.judge(state))
+    after = state.optimizer
+    if after.setbacks > before.setbacks:
+        cause = (
+            f"{after.unsolved} factorisations have failed" if after.unsolved else "the loss rose"
+        )
+        say(f"{cause}: going back to the best model, with more damping")
+    if after.given_up > before.given_up:
+        say("the finish does not help here, so Muon takes its remaining time")
+    return state
+
+
+def _take(loop: Loop, state: Any, start: int, stop: int, history: History) -> Any:
+    """Queue all of these steps before waiting for any, so that a GPU is kept busy."""
+    losses = []
+    for step in range(start, stop, loop.stretch):
+        state, terms = loop.take_steps(state, step=step, stop=stop)
+        losses.append(terms)
+    losses = jax.device_get(losses)
+    for name in losses[0]:
+        if name not in history:
+            history[name] = np.zeros(state.model.config.steps, np.float32)
+        history[name][start:stop] = np.hstack([terms[name] for terms in losses])[: stop - start]
+    return state
+
+
+def train(loop: Loop, state: Any, record: dict, save: Callable | None, every: int) -> Any:
+    """The last state. The losses, the times and what became of the finish go into `record`."""
+    steps, switch, history = state.model.config.steps, loop.switch, record["history"]
+    step = shown = int(state.step)
+    state, shown_at = on_device(state), -np.inf
+    if step < steps:
+        clock = perf_counter()
+        pace = warm_up(loop, state, step)  # seconds a stretch, by whether it is of the finish
+        record["compile_seconds"] = perf_counter() - clock
+
+    with busy("training"):
+        while step < steps:
+            start, finishing, clock = step, step >= switch, perf_counter()
+            stretches = int(np.clip(1 / pace[finishing], 1, 1 + steps // 20 // loop.stretch))
+            pauses = [start + stretches * loop.stretch, switch, steps, *loop.judged_steps]
+            pauses += [(start // every + 1) * every] if save else []
+            step = min(pause for pause in pauses if pause > start)
+            state = _take(loop, state, start, step, history)
+            pace[finishing] = (perf_counter() - clock) / math.ceil((step - start) / loop.stretch)
+            if step in loop.judged_steps:
+                state = _judged_aloud(loop, state)
+            record["train_seconds"] += perf_counter() - clock
+
+            due = step in (switch, steps) or (save and step % every == 0)
+            if not finishing:  # the finish has a guard of its own
+                _check_finite(history, start, step, state.model if due else None)
+            if save and due:
+                save(state, record)
+            overdue = perf_counter() - shown_at > PATIENCE - 2
+            if overdue or step == switch or 20 * step // steps > 20 * shown // steps:
+                means = "  ".join(
+                    f"{k} loss {x[shown:step].mean():.2e}" for k, x in history.items()
+                )
+                left = {False: max(switch - step, 0), True: steps - max(switch, step)}
+                seconds = sum(pace[phase] * left[phase] / loop.stretch for phase in pace)
+                say(f"step {step:>6}/{steps}  {means}  {seconds:.0f} s left")
+                shown, shown_at = step, perf_counter()
+            if step == switch < steps:
+                say("finishing with Gauss-Newton steps")
+    if switch < steps:
+        record["finish"] = _finish_record(state.optimizer)
     return state

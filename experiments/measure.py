@@ -32,17 +32,17 @@ class Trainer:
             state = da.State(model, da.optimizer_for(config).init(model))
         data = jax.device_put(scales.standardised(model, train))
         self.state, switch = progress.on_device(state), da.descent_steps(config)
-        self.take_steps = partial(da.take_steps, data=data, key=jax.random.key(0))
+        self.loop = da.loop(config, data, jax.random.key(0))
         self.phases = [p for p in (range(switch), range(switch, config.steps)) if p]
         clock = time.perf_counter()
-        progress.warm_up(self.take_steps, self.state, 0, switch)
+        progress.warm_up(self.loop, self.state, 0)
         self.compile_seconds = time.perf_counter() - clock
 
     def step_ms(self, phase: range, stretches: int) -> float:
         clock, state = time.perf_counter(), self.state
         for i in range(stretches):
             step = phase.start + min(i, 1)  # enough to tell the phase, and whether it has begun
-            state, _ = self.take_steps(state, step=step, stop=2**30)
+            state, _ = self.loop.take_steps(state, step=step, stop=2**30)
         jax.block_until_ready(state)
         return 1e3 * (time.perf_counter() - clock) / (stretches * da.STRETCH)
 
@@ -101,7 +101,7 @@ def prepare(**settings: Any) -> dict[str, Any]:
     """Compile a run's steps into JAX's cache on disk, without taking one."""
     job = da.plan(da.configure(**settings), None, None)
     state = progress.on_device(da.State(job.model, da.optimizer_for(job.config).init(job.model)))
-    da.descend.lower(state, job.data, jax.random.key(0), 0).compile()
+    da.descend.lower(state, job.data, jax.random.key(0), 0, (1.0, 1)).compile()
     if job.config.optimizer == "gauss-newton":
         da.finish.lower(da.begin_finish(state), job.data, jax.random.key(0), 0).compile()
     return {}

@@ -80,7 +80,9 @@ def test_the_commands_weights_predict_the_same_in_the_short_form(pde):
     model = untrained(pde=pde, depth=2)
     problem, x = model.problem, rng().random(2)
     a = rng().normal(size=(len(problem.sensors), 1))
-    short = partial(da.attention_deeponet, heads=model.config.heads, encoding=problem.query_encoding)
+    short = partial(
+        da.attention_deeponet, heads=model.config.heads, encoding=problem.query_encoding
+    )
     u = jax.jit(short)(model.params, a, x, problem.sensors)
     assert np.allclose(u, da.predict(model, a[None], x[None]), atol=1e-5)
 

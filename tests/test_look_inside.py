@@ -36,7 +36,7 @@ def test_attention_weights_follow_an_edit_to_the_model(monkeypatch):
     decode = da.decode
     monkeypatch.setattr(da, "decode", lambda *given: decode(*given[:4], 1 - given[4], given[5]))
     after = look_inside.attention_weights(untrained(variant=5), a, 1 - x)
-    assert before.shape == (1, 2, 1, 4, 100) and np.allclose(before, after, atol=1e-5)
+    assert before.shape == (1, 2, 1, 2, 100) and np.allclose(before, after, atol=1e-5)
 
 
 def test_sensitivity_predicts_a_small_change():

@@ -102,6 +102,7 @@ def test_the_times_survive_a_cell_that_fails(tmp_path, monkeypatch, capsys):
     records = read(tmp_path / "study.json")
     assert [r["settings"]["variant"] for r in records] == [1, 2, 3]
     assert all(min(*r["step_ms"], r["inference_ms"]) > 0 for r in records)
+    monkeypatch.undo()
     assert "| `burgers` | data | " in report.paper_preset_tables(records)["table5, paper"]
 
 
