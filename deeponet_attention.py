@@ -39,6 +39,7 @@ import numpy as np
 import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
+from jax.scipy.linalg import cho_factor, cho_solve
 from jax.scipy.ndimage import map_coordinates
 
 import solvers
@@ -123,23 +124,23 @@ def deeponet(params: Params, a: Array, x: Array) -> Array:  # (m, 1), (d,) -> (1
 
 
 def one_head(q: Array, k: Array, v: Array) -> Array:  # (n, d_k), (m, d_k), (m, d_k) -> (n, d_k)
-    d_k = q.shape[-1]
-    return jax.nn.softmax(q @ k.mT / d_k**0.5) @ v  # .mT transposes the last two axes
+    d_k = q.shape[1]
+    return jax.nn.softmax(q @ k.T / d_k**0.5) @ v
 
 
 def one_head_fast(q: Array, k: Array, v: Array) -> Array:
     """The same, but quicker to differentiate: it divides by the softmax's sum last."""
-    scores = (q / q.shape[-1] ** 0.5) @ k.mT  # (n, m)
-    largest = jax.lax.stop_gradient(scores).max(axis=-1, keepdims=True)  # a constant, to `grad`
+    scores = (q / q.shape[1] ** 0.5) @ k.T  # (n, m)
+    largest = jax.lax.stop_gradient(scores).max(axis=1, keepdims=True)  # a constant, to `grad`
     weights = jnp.exp(scores - largest)  # the shift prevents overflow, and cancels below
-    sums = weights @ jnp.append(v, jnp.ones_like(v[..., :1]), axis=-1)  # the ones sum the weights
-    return sums[..., :-1] / sums[..., -1:]
+    sums = jnp.inner(weights, jnp.vstack([v.T, jnp.ones_like(v[:, 0])]))  # the ones sum the weights
+    return sums[:, :-1] / sums[:, -1:]
 
 
 def attention(q: Array, k: Array, v: Array, heads: int, head: Callable = one_head) -> Array:
-    """(n, p), (m, p), (m, p) -> (n, p). With the heads on a first axis, `@` serves all at once."""
-    q, k, v = (x.reshape(len(x), heads, -1).swapaxes(0, 1) for x in (q, k, v))  # (h, n or m, d_k)
-    return head(q, k, v).swapaxes(0, 1).reshape(q.shape[1], -1)
+    """(n, p), (m, p), (m, p) -> (n, p). Apply `head` to each of h groups of the channels."""
+    qs, ks, vs = (jnp.split(x, heads, axis=1) for x in (q, k, v))
+    return jnp.hstack(list(map(head, qs, ks, vs)))
 
 
 # 3. Positional encodings and tokens -----------------------------------------------------------
@@ -898,8 +899,7 @@ def gauss_newton(jacobian: Array, r: Array, guess: Array, damping: float) -> Arr
     kernel = scaled @ scaled.T
     diagonal = jnp.diag(kernel)  # a large row has large rounding errors, so it is damped more
     kernel += jnp.diag(damping * (diagonal + diagonal.mean()) / 2)
-    shares = jax.scipy.linalg.solve(kernel, r - jacobian @ guess, assume_a="pos")  # of each row
-    phi = guess + scale * (shares @ scaled)
+    phi = guess + scale * (cho_solve(cho_factor(kernel), r - jacobian @ guess) @ scaled)
     return jnp.where(jnp.isfinite(phi).all(), phi, 0)
 
 
@@ -945,13 +945,15 @@ def decode_regrouped(
     """`decode`, with (q W_Kᵀ) Bᵀ for q (B W_K)ᵀ. A row of J then needs no (m, p) derivatives."""
     if not VARIANTS[config.variant].cross_attention:
         return decode(params, config, problem, context, x, head)
-    tokens, _ = context
+    (tokens, _), p, h = context, config.width, config.heads
 
-    def regrouped(q: Array, w_k: Array, w_v: Array) -> Array:  # √h, since `head` divides by √p
-        return head(config.heads**0.5 * q @ w_k.mT, tokens, tokens) @ w_v
+    def all_heads(q: Array, w_k: Array, w_v: Array) -> Array:  # (1, p), (p, p), (p, p) -> (1, p)
+        queries = jnp.einsum("hd,phd->hp", q.reshape(h, -1), w_k.reshape(p, h, -1))
+        read = head(h**0.5 * queries, tokens, tokens)  # √h, since `head` now divides by √p
+        return jnp.einsum("hp,phd->hd", read, w_v.reshape(p, h, -1)).reshape(1, p)
 
     matrices = [(block["k"], block["v"]) for block in params["cross"]]
-    return decode(params, config, problem, (tokens, matrices), x, regrouped)
+    return decode(params, replace(config, heads=1), problem, (tokens, matrices), x, all_heads)
 
 
 def picked(mismatch: Callable, functions: Array, key: Array, count: int) -> Array:
@@ -1043,8 +1045,8 @@ def judged(state: State, data: Data, key: Array) -> State:
     if loss < lowest:
         memory = memory._replace(best=model, gain=memory.gain * lowest / loss)
     switch, steps = descent_steps(model.config), model.config.steps
-    if step == steps:
-        return State(memory.best, memory, step)
+    if step == steps:  # the last model has averaged out most noise, so it wins a near tie
+        return State(model if loss < min(1.5, memory.gain) * lowest else memory.best, memory, step)
     if memory.given_up:
         return State(model, memory, step)
     if not loss < 4 * lowest or not ravel_pytree(memory.phi)[0].any():  # far worse, NaN, or stuck

@@ -26,8 +26,8 @@ class Weighted:
     problem: Any  # as it was in training
 
     def __call__(self, q: Array, k: Array, v: Array) -> Array:
-        sums = self.head(q, k, self.shares * jnp.append(v, jnp.ones_like(v[..., :1]), axis=-1))
-        return sums[..., :-1] / sums[..., -1:]
+        sums = self.head(q, k, self.shares * jnp.hstack([v, jnp.ones_like(v[:, :1])]))
+        return sums[:, :-1] / sums[:, -1:]
 
 
 def _farthest(these: np.ndarray, those: np.ndarray, norm: float = 2) -> float:

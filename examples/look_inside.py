@@ -37,7 +37,7 @@ def _weights(model: da.Model, a: Array) -> da.Field:
         noted = []
 
         def head(q: Array, k: Array, v: Array) -> Array:
-            noted.append(model.head(q, k, jnp.eye(len(a), dtype=k.dtype)))  # these values pick them
+            noted.append(model.head(q, k, jnp.eye(len(k), dtype=k.dtype)))  # these values pick them
             return model.head(q, k, v)
 
         u = da.solution(replace(model, head=head), a)
