@@ -828,7 +828,7 @@ def descend(state: State, data: Data, key: Array, stop: int, schedule: tuple) ->
         model, moments, step = state
         step_key = jax.random.fold_in(key, step)  # a key for this step alone
         grads, terms = jax.grad(batch_loss, has_aux=True)(model, data, step_key)  # of the total
-        with jax.disable_jit():  # writes out Muon's short inner loops, which slow a GPU down
+        with jax.disable_jit(jax.default_backend() != "cpu"):  # on a GPU, unrolls Muon's loops
             updates, moments = optimizer_for(model.config, schedule).update(grads, moments, model)
         return State(optax.apply_updates(model, updates), moments, step + 1), terms
 
@@ -1030,7 +1030,8 @@ def finish(state: State, data: Data, key: Array, stop: int) -> tuple[State, dict
 @jax.default_matmul_precision("highest")
 def held_back_loss(model: Model, data: Data, key: Array) -> Array:
     keys, first = jax.random.split(key, 16), first_held_back(data)
-    return jax.lax.map(lambda key: batch_loss(model, data, key, first)[0], keys).mean()
+    losses = jax.lax.map(lambda key: batch_loss(model, data, key, first)[0], keys)
+    return jnp.exp(jnp.log(losses).mean())  # a geometric mean, which no single batch decides
 
 
 def judged_steps(config: Config) -> list[int]:  # after each tenth of the finish
@@ -1102,21 +1103,21 @@ PRESETS: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 FINISH_BUDGETS: dict[tuple, dict[str, Any]] = {  # the cpu preset, with its Gauss–Newton finish
     ("cpu", "dr", "physics"): dict(heads=2, points=16, steps=4000, learning_rate=4e-3,
-                                   finish_share=0.2, finish_functions=32, finish_points=8,
+                                   finish_share=0.175, finish_functions=32, finish_points=8,
                                    finish_rate=0.3, finish_momentum=0.97),
     ("cpu", "burgers"): dict(max_cycles=1, train_functions=2000),
-    ("cpu", "burgers", "data"): dict(heads=8, steps=2500, learning_rate=8e-3, finish_share=0.2,
+    ("cpu", "burgers", "data"): dict(heads=8, steps=2600, learning_rate=8e-3, finish_share=0.23,
                                      finish_functions=96, damping=2e-5),
-    ("cpu", "burgers", "physics"): dict(points=16, steps=4200, learning_rate=5e-3,
-                                        condition_weight=10.0, finish_share=0.3,
-                                        finish_functions=48, finish_points=8, finish_rate=0.3,
-                                        finish_momentum=0.97, damping=1e-4),
-    ("cpu", "poisson"): dict(layers=3, max_cycles=1, finish_rate=0.3, finish_momentum=0.97),
-    ("cpu", "poisson", "data"): dict(heads=8, functions=6, points=12, steps=2400, finish_share=0.38,
-                                     finish_functions=48, finish_points=8, damping=1e-5),
-    ("cpu", "poisson", "physics"): dict(functions=4, points=16, steps=4400, learning_rate=5e-3,
-                                        finish_share=0.5, finish_functions=16, finish_points=16,
-                                        damping=2e-4, boundary="exact"),
+    ("cpu", "burgers", "physics"): dict(points=16, steps=4400, learning_rate=5e-3,
+                                        condition_weight=10.0, finish_share=0.32, damping=2e-4,
+                                        finish_functions=48, finish_points=8, finish_rate=0.3),
+    ("cpu", "poisson"): dict(layers=3, max_cycles=1, finish_rate=0.3),
+    ("cpu", "poisson", "data"): dict(heads=8, functions=6, points=12, steps=2300, finish_share=0.3,
+                                     finish_functions=48, finish_points=8, finish_momentum=0.97,
+                                     damping=1e-5),
+    ("cpu", "poisson", "physics"): dict(functions=4, points=16, steps=5000, learning_rate=5e-3,
+                                        finish_share=0.4, finish_functions=16, finish_points=16,
+                                        finish_momentum=0.97, damping=2e-4, boundary="exact"),
 }  # fmt: skip
 BUDGETS: dict[tuple, dict[str, Any]] = {  # otherwise
     ("cpu",): dict(layers=3, heads=2, max_cycles=3, points=48, steps=22_000, learning_rate=4e-3),
