@@ -1090,8 +1090,8 @@ def take_steps(state: State, data: Data, key: Array, step: int, stop: int) -> tu
 # ==============================================================================================
 
 from deeponet_support import (  # noqa: E402, I001
-    checkpoints, checks, console, experience, figures, fingerprints, flags, folders, jobs,
-    moved_sensors, progress, scales, scores, settings, units,
+    checkpoints, checks, console, experience, figures, fingerprints, flags, folders, host,
+    jobs, moved_sensors, progress, scales, scores, settings, units,
 )  # fmt: skip
 
 # Presets. Each line gives only what differs from `Config`, or from the lines before it. None
@@ -1223,12 +1223,12 @@ def shapes(config: Config, problem: Problem) -> Params:
     return jax.eval_shape(lambda: init_variant(jax.random.key(0), config, problem))
 
 
-def first_model(config: Config, problem: Problem, train: Data, start: Any, notes: Any) -> Trained:
-    """The weights and scales of `start`; or else those of seed 0, and of the training data."""
+def first_model(params: Params, config: Config, task: Task, start: Any, notes: Any) -> Trained:
+    """With the scales of `start`, or else of the training data."""
+    problem, train, _ = task
     if start:
-        params, a, x, u = start.params, start.a_scale, start.x_scale, start.u_scale
+        a, x, u = start.a_scale, start.x_scale, start.u_scale
     else:
-        params = init_params(jax.random.split(jax.random.key(0))[0], config, problem)
         a = Scale(*scales.of_readings(train.inputs, problem.sensors))
         x, u = unit_box(problem.box), Scale(*scales.of_solutions(config, problem, train))
     seen = experience.gained(a, train.inputs, start, notes)
@@ -1242,14 +1242,14 @@ def behaviour(model: Model, data: Data) -> dict[str, list[float]]:
         state = begin_finish(State(model, None, descent_steps(model.config)))
         return finishing_step(state, data, jax.random.key(0))[0].model
 
-    found = fingerprints.of_loss(network, batch_loss, model, data)
-    found["initial values"] = fingerprints.summary(model.params)
-    found["optimiser"] = fingerprints.of_optimizer(optimizer_for(model.config, (1, 100)))
-    found["score"] = fingerprints.of_score(relative_errors)
+    of_loss = host.meanwhile(fingerprints.of_loss, network, batch_loss, model, data)
+    parts = {"initial values": fingerprints.summary(model.params)}
+    parts["optimiser"] = fingerprints.of_optimizer(optimizer_for(model.config, (1, 100)))
+    parts["score"] = fingerprints.of_score(relative_errors)
     if descent_steps(model.config) < model.config.steps:
-        found["finish"] = fingerprints.of_finish(finish_a_little, shapes, model, data)
-        found["finished weights"] = [len(ravel_pytree(movable(model))[0])]
-    return found
+        parts["finish"] = fingerprints.of_finish(finish_a_little, shapes, model, data)
+        parts["finished weights"] = [len(ravel_pytree(movable(model))[0])]
+    return of_loss.result() | parts
 
 
 def plan(config: Config, task: Task | None, start: Model | None, notes: Any = None) -> jobs.Job:
@@ -1260,9 +1260,10 @@ def plan(config: Config, task: Task | None, start: Model | None, notes: Any = No
     problem = checks.for_this_run(task.problem if task else problem_for(config), start)
     checks.check_problem(config, problem, VARIANTS[config.variant])
     settings.check_size(config, problem, VARIANTS[config.variant], shapes(config, problem))
-    with console.busy("preparing the data"), fingerprints.on_host():
-        _, train, test = task or benchmark(config)
-        model = first_model(config, problem, train, start, notes)
+    with console.busy("preparing the data"), host.on_host():
+        fresh = host.meanwhile(init_params, jax.random.key(0), config, problem)
+        _, train, test = task = (task or benchmark(config))._replace(problem=problem)
+        model = first_model(start.params if start else fresh.result(), config, task, start, notes)
         sizes = units.typical_sizes(model, train.inputs, unit_box(problem.box), physics_mismatches)
         data = scales.standardised(model, train)
         fingerprint = behaviour(model, data)
@@ -1281,7 +1282,7 @@ def train_seed(job: jobs.Job, seed: int, path: Path | None, every: int) -> tuple
     saved = job.resumable(path, seed)
     record = job.record(seed, saved)
     init_key, key = jax.random.split(jax.random.key(seed))
-    with fingerprints.on_host():
+    with host.on_host():
         params = job.model.params if job.start else init_params(init_key, config, job.model.problem)
         problem = units.divided(job.model.problem, record["units"])
         model = replace(job.model, params=params, problem=problem)

@@ -226,7 +226,8 @@ def paper_model(**settings):
     config = da.configure(preset="paper", train_functions=8, **settings)
     problem = da.problem_for(config)
     train = da.Data(rng().normal(size=(8, len(problem.sensors), 1)))
-    model = da.first_model(config, problem, train, None, None)
+    params = da.init_params(jax.random.key(0), config, problem)
+    model = da.first_model(params, config, da.Task(problem, train, None), None, None)
     return model, jax.device_put(scales.standardised(model, train))
 
 
@@ -633,8 +634,8 @@ def test_the_defaults_that_a_reader_sees_are_those_that_run():
 def test_a_short_run_lowers_the_error_several_times_over():
     config = da.configure(width=16, functions=4, train_functions=200, steps=2000, optimizer="muon")
     model, result = da.run(config)
-    problem, train, test = da.benchmark(config)
-    start = da.first_model(config, problem, train, None, None)
+    job = da.plan(config, None, None)
+    start, test = job.model, job.test
     before = distance(da.predict(start, test.inputs[:20], test.points), test.values[:20])
     assert result["error_mean"] < min(0.1, before / 10)
     first = distance(da.predict(model, test.inputs[:1], test.points), test.values[:1])

@@ -6,7 +6,6 @@ that changes what the code does.
 """
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,15 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .host import on_host
+
 TOLERANCE = 1e-5
 Fingerprint = Mapping[str, list[float]]
 _jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})  # it runs once
-
-
-def on_host() -> AbstractContextManager:
-    """For small work, which takes longer to compile for a GPU than to do on the CPU."""
-    has_cpu = "cpu" in (jax.config.values["jax_platforms"] or "cpu")
-    return jax.default_device(jax.devices("cpu" if has_cpu else None)[0])
 
 
 def differences(saved: Fingerprint, now: Fingerprint) -> list[str]:

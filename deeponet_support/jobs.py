@@ -16,7 +16,7 @@ from .console import say
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    model: Any  # with the weights to start from, or else with those of seed 0
+    model: Any  # with the weights to start from, or else with fresh ones
     train: Any  # as it was given
     test: Any  # less what is trained on
     data: Any  # `train`, standardised and on the device

@@ -17,7 +17,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # to run in a clone, uninstalled
 
 import deeponet_attention as da
-from deeponet_support import fingerprints, progress, scales, scores
+from deeponet_support import host, progress, scales, scores
 
 ROUNDS = 9
 ROUND_SECONDS = 0.2  # for each phase of each cell, unless one stretch takes longer
@@ -27,8 +27,9 @@ class Trainer:
     """An untrained model, whose compiled steps can be timed."""
 
     def __init__(self, config: da.Config, problem: da.Problem, train: da.Data) -> None:
-        with fingerprints.on_host():
-            model = da.first_model(config, problem, train, None, None)
+        with host.on_host():
+            params = da.init_params(jax.random.key(0), config, problem)
+            model = da.first_model(params, config, da.Task(problem, train, train), None, None)
             state = da.State(model, da.optimizer_for(config).init(model))
         data = jax.device_put(scales.standardised(model, train))
         self.state, switch = progress.on_device(state), da.descent_steps(config)
@@ -179,7 +180,7 @@ def million_points(pde: str) -> dict[str, Any]:
     """`predict` with an untrained variant 2, compiling included."""
     config = da.configure(pde=pde, train_functions=2)
     task = da.benchmark(config)
-    model = da.first_model(config, task.problem, task.train, None, None)
+    model = da.plan(config, None, None).model
     points, clock = da.unit_grid(1000, 1000), time.perf_counter()
     da.predict(model, task.train.inputs[:1], points)
     return {"seconds": time.perf_counter() - clock}

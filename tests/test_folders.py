@@ -223,7 +223,7 @@ def test_a_result_file_of_the_users_is_never_replaced(content, tmp_path, capsys)
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="JAX sees this machine's card")
 def test_jax_says_when_it_trains_on_the_cpu_beside_an_nvidia_card():
     script = "from jax._src import hardware_utils as h; h.has_visible_nvidia_gpu = lambda: True"
-    script += "; import deeponet_attention as da; da.fingerprints.on_host()"
+    script += "; import deeponet_attention as da; da.host.on_host()"
     unset = {name: x for name, x in os.environ.items() if name != "JAX_PLATFORMS"}
     said = subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=unset, capture_output=True)
     assert b"Falling back to cpu" in said.stderr

@@ -10,6 +10,7 @@ import pytest
 from test_own_problems import decay
 
 import deeponet_attention as da
+from deeponet_support import checkpoints
 from test_deeponet_attention import WAVES, distance, same_parameters
 
 FORMAT_1 = Path(__file__).parent / "fixtures/format1"
@@ -101,8 +102,19 @@ def test_format_2_predicts_and_resumes_in_either_phase(name, tmp_path, few_funct
     assert "has trained for only" in capsys.readouterr().err
     assert distance(predictions(saved), PREDICTIONS_2[name]["saved"]) < 1e-5
     model, _ = da.run(saved.config, checkpoint=path)
-    assert distance(predictions(model), PREDICTIONS_2[name]["finished"]) < 1e-2
-    assert same_parameters(da.load(path), model)
+    assert same_parameters(da.load(path), model) and not same_parameters(saved, model)
+    was, now = (np.load(file)["state/history/data"] for file in (FORMAT_2 / f"{name}.npz", path))
+    assert np.array_equal(now[was > 0], was[was > 0]) and (now > 0).all()
+
+
+def test_format_2_brings_back_the_finishs_momentum_and_muons_model(few_functions):
+    saved = checkpoints.read(FORMAT_2 / "variant2-in-the-finish.npz", da.Config)
+    model = da.load(saved.path)
+    fresh = da.begin_finish(da.State(model, da.optimizer_for(model.config).init(model)))
+    memory = saved.resumed(fresh, switch=20).optimizer
+    for i, params in (1, memory.phi), (2, memory.best.params):
+        expected = saved.arrays[f"state/optimizer/{i}/params/cross/1/q"]
+        assert expected.any() and np.array_equal(params["cross"][1]["q"], expected)
 
 
 def test_format_2_of_ones_own_problem_resumes_unless_its_code_was_edited(tmp_path):
