@@ -28,7 +28,7 @@ JAX:     `jnp` is NumPy; `vmap(f)` applies f to each row; `grad(f)` differentiat
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import MISSING, InitVar, asdict, dataclass, field, fields, replace
+from dataclasses import KW_ONLY, MISSING, InitVar, asdict, dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -303,11 +303,19 @@ def attention_deeponet(
 # Two records say the rest. `Config` holds the choices that are ours to make; each of its fields
 # is also a command-line flag. `Problem` holds the facts of one PDE.
 
+MANY_SENSORS = 256  # past this, a pass through the tokens costs more than all else in a step
+
 
 def self_attention(block: Params, tokens: Array, heads: int, head: Any = one_head_fast) -> Array:
     """Each of the tokens B reads all the others:  B <- LN(B + Attn(B W_Q, B W_K, B W_V))."""
     q, k, v = tokens @ block["q"], tokens @ block["k"], tokens @ block["v"]
-    return layer_norm(block["norm"], tokens + attention(q, k, v, heads, head))
+    if len(tokens) > MANY_SENSORS and jax.default_backend() == "cpu":
+        # m × m scores overflow the cache. Take a few rows at a time, and redo them in a gradient.
+        one_row = jax.checkpoint(lambda q: attention(q[None], k, v, heads, head)[0])
+        read = jax.lax.map(one_row, q, batch_size=32)
+    else:
+        read = attention(q, k, v, heads, head)
+    return layer_norm(block["norm"], tokens + read)
 
 
 class Parts(NamedTuple):
@@ -507,8 +515,9 @@ class Model:
     u_scale: Scale = field(metadata={"static": True})
     sensor_scale: Scale = field(metadata={"static": True})  # likewise, the sensors' extent
     # Swap these two to watch the attention, or to compute it in another way.
-    head: Callable = field(default=one_head_fast, kw_only=True, metadata={"static": True})
-    decode: Callable = field(default=decode, kw_only=True, metadata={"static": True})
+    _: KW_ONLY
+    head: Callable = field(default_factory=lambda: one_head_fast, metadata={"static": True})
+    decode: Callable = field(default_factory=lambda: decode, metadata={"static": True})
 
 
 def network(model: Model, a: Array) -> Field:
@@ -893,7 +902,7 @@ def linearise(params: Any, mismatch: Callable, functions: Any, points: Array) ->
 
 def gauss_newton(jacobian: Array, r: Array, guess: Array, damping: float) -> Array:
     """The φ near `guess` that nearly solves J φ = r; or 0, if float32 cannot factorise J Jᵀ."""
-    columns = jnp.mean(jacobian**2, axis=0)
+    columns = jnp.ones_like(r) @ jacobian**2  # as a product, these sums are faster on a CPU
     scale = (columns / columns.mean() + 1e-3) ** -0.25  # a weight with little effect moves further
     scaled = jacobian * scale
     kernel = scaled @ scaled.T
@@ -922,7 +931,6 @@ def gauss_newton_step(
 
 # So far, any least-squares fit would do. The rest suits the step to our models, and guards it.
 CANDIDATES = 4  # points drawn for each that is kept
-MANY_SENSORS = 256  # past this, a pass through the tokens costs more than all else in a step
 
 
 def descent_steps(config: Config) -> int:
@@ -1029,9 +1037,11 @@ def finish(state: State, data: Data, key: Array, stop: int) -> tuple[State, dict
 @jax.jit
 @jax.default_matmul_precision("highest")
 def held_back_loss(model: Model, data: Data, key: Array) -> Array:
-    keys, first = jax.random.split(key, 16), first_held_back(data)
-    losses = jax.lax.map(lambda key: batch_loss(model, data, key, first)[0], keys)
-    return jnp.exp(jnp.log(losses).mean())  # a geometric mean, which no single batch decides
+    """A geometric mean over single functions, so that no odd one decides."""
+    model = replace(model, config=replace(model.config, functions=1))
+    loss = partial(batch_loss, model, data, first=first_held_back(data))
+    losses, _ = jax.lax.map(loss, jax.random.split(key, 96), batch_size=4)
+    return jnp.exp(jnp.log(losses).mean())
 
 
 def judged_steps(config: Config) -> list[int]:  # after each tenth of the finish

@@ -31,7 +31,7 @@ __all__ = [
 TOLERANCE = 1e-5
 # Functions solved together. So few keep each matrix product below the size at which BLAS hands it
 # to threads, which spin, and wait long for each other whenever another program holds a core.
-CHUNK = 32
+CHUNK = 48
 
 
 def unit_grid(*sides: int) -> np.ndarray:  # (number of nodes, len(sides)), row by row
@@ -146,7 +146,6 @@ def _converged(
 
     Both may have missed the same narrow feature, so the finer must also see all of its input.
     """
-    chunks = []
     for start in range(0, len(inputs), CHUNK):
         chunk = inputs[start : start + CHUNK]
         pending = np.arange(len(chunk))
@@ -167,8 +166,10 @@ def _converged(
                 f"function {start + pending[0]} is not resolved to {TOLERANCE:g} at resolution "
                 f"{resolution}: it is too rough, or its solution is too steep or blows up"
             )
-        chunks.append(u)
-    return np.concatenate(chunks)
+        if start == 0:
+            solutions = np.empty((len(inputs), *u.shape[1:]))
+        solutions[start : start + CHUNK] = u
+    return solutions
 
 
 # --------------------------------------------------------------------------------------------

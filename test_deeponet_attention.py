@@ -698,6 +698,20 @@ def test_regrouped_attention_is_the_same_function(variant, depth):
     assert np.allclose(da.predict(regrouped, a, x), da.predict(model, a, x), atol=1e-5)
 
 
+def test_self_attention_over_many_sensors_is_the_same_function_with_the_same_gradient(monkeypatch):
+    block, tokens = da.init_block(jax.random.key(0), 8), rng().normal(size=(70, 8))
+
+    def value_and_gradient():
+        def total(block, tokens):
+            return jnp.sin(da.self_attention(block, tokens, 2)).sum()
+
+        return ravel_pytree(jax.jit(jax.value_and_grad(total, (0, 1)))(block, tokens))[0]
+
+    whole = value_and_gradient()
+    monkeypatch.setattr(da, "MANY_SENSORS", 50)
+    assert distance(value_and_gradient(), whole) < 1e-5
+
+
 def test_points_are_picked_by_the_size_of_their_mismatch():
     def mismatch(function, point):  # 1 at half of the points, and else 0
         return 1.0 * jax.random.bernoulli(point)

@@ -8,6 +8,7 @@ from time import monotonic
 
 PATIENCE = 8  # seconds without a line
 _last_line = 0.0  # when it was said
+_doing: list[str] = []  # the innermost piece of work is the last
 
 
 def say(text: str) -> None:
@@ -30,10 +31,12 @@ def busy(doing: str) -> Iterator[None]:
     def remind() -> None:
         while not done.wait(1):
             if monotonic() - max(_last_line, begun - PATIENCE / 2) > PATIENCE:
-                say(f"still {doing}")
+                say(f"still {[doing, *_doing][-1]}")
 
+    _doing.append(doing)
     threading.Thread(target=remind, daemon=True).start()
     try:
         yield
     finally:
         done.set()
+        _doing.pop()

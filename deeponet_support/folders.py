@@ -120,6 +120,13 @@ class Folder:
                 lost = saved and saved.step == job.config.steps and seed not in runs
                 if lost and seed not in self.seeds and path.name not in busy:
                     self.seeds.append(seed)
+        finishes = job.config.optimizer == "gauss-newton"
+        if (
+            finishes
+            and set(self.seeds) - set(runs)
+            and any("finish" not in r for r in runs.values())
+        ):
+            raise ValueError(f"{self.path} holds seeds of an earlier finish: change --out")
         for seed in self.seeds:
             ours = seed in runs or self.checkpoint(seed).exists()
             if self.picture(seed).exists() and not ours:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from .console import PATIENCE, busy, say
+from .host import one_lapack_thread
 
 History = dict[str, np.ndarray]  # each loss term, at each step
 
@@ -30,22 +31,22 @@ def on_device(state: Any) -> Any:
     return jax.device_put(jax.tree.map(np.asarray, state))
 
 
-def warm_up(loop: Loop, state: Any, step: int) -> dict[bool, float]:
-    """Compile the phases that are left, side by side. Returns the seconds of a stretch of each."""
+def warm_up(loop: Loop, state: Any, step: int) -> dict[bool, Future]:
+    """Begin to compile the phases that are left. Each then gives the seconds of a stretch."""
 
     def seconds(first: int) -> float:
+        if first >= loop.switch:
+            loop.held_back_loss(state.model)
         pending = loop.take_steps(state, step=first, stop=first + 1)  # returns once it is compiled
         clock = perf_counter()
         jax.block_until_ready(pending)
         return perf_counter() - clock
 
     firsts = {first >= loop.switch: first for first in (max(step, loop.switch), step)}
-    firsts = {phase: first for phase, first in firsts.items() if first < state.model.config.steps}
-    with busy("compiling"), ThreadPoolExecutor() as threads:
-        paces = threads.map(seconds, firsts.values())
-        if loop.judged_steps:
-            loop.held_back_loss(state.model)
-        return dict(zip(firsts, paces, strict=True))
+    steps, threads = state.model.config.steps, ThreadPoolExecutor()
+    paces = {phase: threads.submit(seconds, k) for phase, k in firsts.items() if k < steps}
+    threads.shutdown(wait=False)
+    return paces
 
 
 def _check_finite(history: History, start: int, stop: int, model: Any) -> None:
@@ -103,18 +104,23 @@ def _take(loop: Loop, state: Any, start: int, stop: int, history: History) -> An
     return state
 
 
+@one_lapack_thread()
 def train(loop: Loop, state: Any, record: dict, save: Callable | None, every: int) -> Any:
     """The last state. The losses, the times and what became of the finish go into `record`."""
     steps, switch, history = state.model.config.steps, loop.switch, record["history"]
     step = shown = int(state.step)
     state, shown_at = on_device(state), -np.inf
-    if step < steps:
-        clock = perf_counter()
-        pace = warm_up(loop, state, step)  # seconds a stretch, by whether it is of the finish
-        record["compile_seconds"] = perf_counter() - clock
+    compiling = warm_up(loop, state, step)  # the finish goes on compiling while Muon trains
+    pace: dict[bool, float] = {}  # seconds a stretch, by whether it is of the finish
 
     with busy("training"):
         while step < steps:
+            for phase in [k for k in compiling if compiling[k].done() or k == (step >= switch)]:
+                clock = perf_counter()
+                with busy("compiling"):
+                    pace[phase] = compiling.pop(phase).result()
+                record["compile_seconds"] += perf_counter() - clock
+
             start, finishing, clock = step, step >= switch, perf_counter()
             stretches = int(np.clip(1 / pace[finishing], 1, 1 + steps // 20 // loop.stretch))
             pauses = [start + stretches * loop.stretch, switch, steps, *loop.judged_steps]
@@ -138,10 +144,10 @@ def train(loop: Loop, state: Any, record: dict, save: Callable | None, every: in
                 )
                 left = {False: max(switch - step, 0), True: steps - max(switch, step)}
                 seconds = sum(pace[phase] * left[phase] / loop.stretch for phase in pace)
-                say(f"step {step:>6}/{steps}  {means}  {seconds:.0f} s left")
+                say(f"step {step:>6}/{steps}  {means}  {'over ' * bool(compiling)}{seconds:.0f} s left")
                 shown, shown_at = step, perf_counter()
             if step == switch < steps:
                 say("finishing with Gauss-Newton steps")
-    if switch < steps:
-        record["finish"] = _finish_record(state.optimizer)
+    if state.model.config.optimizer == "gauss-newton":
+        record["finish"] = _finish_record(state.optimizer) if switch < steps else None
     return state

@@ -30,6 +30,8 @@ from deeponet_support.console import say, warn
 from deeponet_support.flags import exit_status, flag, make_parser
 
 FORMAT = 1  # of scores.json and of the files of predictions
+GENTLE = dict(layers=3, max_cycles=3, points=48, steps=4000, learning_rate=6e-3)  # for noisy labels
+GENTLE |= dict(finish_share=0.25, finish_rate=0.1, damping=2e-4)
 COSTS = "parameters  train s  inference ms"
 channel_errors = partial(scores.by_channel, da.relative_errors)
 
@@ -199,9 +201,10 @@ def chosen_configs(flags: argparse.Namespace, start: da.Model | None) -> list[da
     given = {name: x for name, x in vars(flags).items() if name in da.Config.__dataclass_fields__}
     defaults: dict[str, Any] = {}
     if given.get("preset", "cpu") == "cpu":
-        defaults["optimizer"] = "muon"  # real data is often too noisy for the finish
         # With these, attention can mix sensors that are near no point.
-        defaults |= dict(placement="both", heads=math.gcd(given.get("width", 4), 4))
+        defaults = dict(placement="both", heads=math.gcd(given.get("width", 4), 4))
+        if given.get("optimizer", "gauss-newton") == "gauss-newton":
+            defaults |= GENTLE
     if start:
         if flags.sensor_cycles is not None:
             raise ValueError("--sensor-cycles does nothing to the model to start from: drop it")

@@ -36,9 +36,11 @@ class Trainer:
         self.loop = da.loop(config, data, jax.random.key(0))
         self.phases = [p for p in (range(switch), range(switch, config.steps)) if p]
         clock = time.perf_counter()
-        progress.warm_up(self.loop, self.state, 0)
+        for compiling in progress.warm_up(self.loop, self.state, 0).values():
+            compiling.result()
         self.compile_seconds = time.perf_counter() - clock
 
+    @host.one_lapack_thread()
     def step_ms(self, phase: range, stretches: int) -> float:
         clock, state = time.perf_counter(), self.state
         for i in range(stretches):

@@ -1,5 +1,6 @@
 """The command line, and the folder that belongs to one run."""
 
+import ctypes
 import json
 import os
 import signal
@@ -16,6 +17,7 @@ import deeponet_attention as da
 from deeponet_support import (
     checkpoints,
     folders,
+    host,
 )
 from test_deeponet_attention import ROOT, TINY, distance, same_parameters
 
@@ -227,3 +229,14 @@ def test_jax_says_when_it_trains_on_the_cpu_beside_an_nvidia_card():
     unset = {name: x for name, x in os.environ.items() if name != "JAX_PLATFORMS"}
     said = subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=unset, capture_output=True)
     assert b"Falling back to cpu" in said.stderr
+
+
+def test_training_holds_lapack_to_one_thread_and_then_gives_the_others_back():
+    library = ctypes.CDLL(host.cython_lapack.__file__)
+    if not hasattr(library, "scipy_openblas_set_num_threads"):
+        pytest.skip("SciPy has another BLAS here")
+    with host.one_lapack_thread():  # which undoes the next line
+        library.scipy_openblas_set_num_threads(2)
+        with host.one_lapack_thread():
+            assert library.scipy_openblas_get_num_threads() == 1
+        assert library.scipy_openblas_get_num_threads() == 2

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -155,3 +156,11 @@ def test_own_datas_folder_of_format_2_opens_and_trains_further_only_on_its_split
     assert command(slice(10), tmp_path / "same", *start) == 0
     assert command(slice(9), tmp_path / "other", *start) == 2
     assert "does not record which functions" in capsys.readouterr().err
+
+
+def test_no_seed_joins_those_of_an_earlier_finish(tmp_path, few_functions):
+    config = da.load(FORMAT_2 / "variant1-before-the-finish.npz").config
+    result = json.loads((FORMAT_2 / "result.json").read_bytes()) | {"config": asdict(config)}
+    (tmp_path / "result.json").write_text(json.dumps(result))
+    with pytest.raises(ValueError, match="seeds of an earlier finish"):
+        da.run_seeds(config, [1], tmp_path)

@@ -214,7 +214,7 @@ def test_the_controls_share_one_rate_and_equal_the_time(tmp_path, monkeypatch):
     rates = {(c["encoding"], c["init"], c["learning_rate"]) for c in adam}
     assert len(adam) == 8 and rates == {("tuned", "plain", 4e-3), ("aligned", "balanced", 2e-3)}
     longer = study.find(records, part="equal time", pde="dr")
-    assert [r["config"]["steps"] for r in longer] == [4 * 22_000, 3.6 * 22_000, 4 * 4400]
+    assert [r["config"]["steps"] for r in longer] == [4 * 22_000, 3.6 * 22_000, 4 * 3000]
     assert longer[0]["config"]["learning_rate"] == 8e-3  # the long run's own best
     # Where a control is one of the study's cells, it takes that cell's results.
     cell_errors = [r["errors"] for r in study.find(records, part="cells")]
