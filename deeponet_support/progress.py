@@ -144,7 +144,8 @@ def train(loop: Loop, state: Any, record: dict, save: Callable | None, every: in
                 )
                 left = {False: max(switch - step, 0), True: steps - max(switch, step)}
                 seconds = sum(pace[phase] * left[phase] / loop.stretch for phase in pace)
-                say(f"step {step:>6}/{steps}  {means}  {'over ' * bool(compiling)}{seconds:.0f} s left")
+                over = "over " if compiling else ""
+                say(f"step {step:>6}/{steps}  {means}  {over}{seconds:.0f} s left")
                 shown, shown_at = step, perf_counter()
             if step == switch < steps:
                 say("finishing with Gauss-Newton steps")
