@@ -108,7 +108,8 @@ def deeponet(params: Params, a: Array, x: Array) -> Array:  # (m, 1), (d,) -> (1
 #
 # The branch must squeeze a into p numbers before it knows x, so every solution is a sum of the
 # same p basis functions. That suits neither a front that may stand anywhere, nor a rough source
-# whose effect is local. We would like each point to choose the sensors that it reads:
+# whose effect is local (for smooth sources, as in our default problem, a few functions will do).
+# We would like each point to choose the sensors that it reads:
 #
 #     Attn(Q, K, V) = softmax(Q Kᵀ / √d_k) V
 #
@@ -1112,21 +1113,21 @@ PRESETS: dict[str, dict[str, Any]] = {
                   optimizer="adam", learning_rate=1e-3, functions=64, points=128, steps=100_000),
 }  # fmt: skip
 FINISH_BUDGETS: dict[tuple, dict[str, Any]] = {  # the cpu preset, with its Gauss–Newton finish
-    ("cpu", "dr", "physics"): dict(heads=2, points=16, steps=4100, learning_rate=4e-3,
-                                   finish_share=0.2, finish_functions=32, finish_points=8,
+    ("cpu", "dr", "physics"): dict(heads=2, points=16, steps=3500, learning_rate=4e-3,
+                                   finish_share=0.16, finish_functions=32, finish_points=8,
                                    finish_rate=0.3, finish_momentum=0.97),
     ("cpu", "burgers"): dict(max_cycles=1, train_functions=2000),
-    ("cpu", "burgers", "data"): dict(heads=8, steps=3200, learning_rate=8e-3, finish_share=0.37,
+    ("cpu", "burgers", "data"): dict(heads=8, steps=2500, learning_rate=8e-3, finish_share=0.28,
                                      finish_functions=96, damping=2e-5),
-    ("cpu", "burgers", "physics"): dict(points=16, steps=4600, learning_rate=5e-3,
-                                        condition_weight=10.0, finish_share=0.35, damping=2e-4,
+    ("cpu", "burgers", "physics"): dict(points=16, steps=4400, learning_rate=5e-3,
+                                        condition_weight=10.0, finish_share=0.32, damping=2e-4,
                                         finish_functions=48, finish_points=8, finish_rate=0.3),
     ("cpu", "poisson"): dict(layers=3, max_cycles=1, finish_rate=0.3),
     ("cpu", "poisson", "data"): dict(heads=8, functions=6, points=12, steps=2400,
                                      finish_functions=48, finish_points=8, finish_momentum=0.97,
                                      damping=1e-5),
-    ("cpu", "poisson", "physics"): dict(functions=4, points=16, steps=7200, learning_rate=5e-3,
-                                        finish_share=0.45, finish_functions=16, finish_points=16,
+    ("cpu", "poisson", "physics"): dict(functions=4, points=16, steps=5000, learning_rate=5e-3,
+                                        finish_share=0.4, finish_functions=32, finish_points=8,
                                         finish_momentum=0.97, damping=2e-4, boundary="exact"),
 }  # fmt: skip
 BUDGETS: dict[tuple, dict[str, Any]] = {  # otherwise

@@ -16,7 +16,7 @@ import controls
 import jax
 import numpy as np
 import verdicts
-from jobs import HERE, Record, find, read
+from jobs import Record, find
 from verdicts import DEPTHS, MODELS, PAIRS, Check, Estimate, cell, error_ratio, mean, seconds
 
 import deeponet_attention as da
@@ -129,7 +129,13 @@ def paper_tables(records: list[Record]) -> dict[str, str]:
     }
 
 
-def control_tables(records: list[Record], benchmark: list[Record]) -> dict[str, str]:
+def least_squares(records: list[Record], pde: str) -> float | None:
+    """It needs no network, so any cell of the problem that has recorded it will do."""
+    runs = find(records, part="cells", pde=pde)
+    return next((r["least_squares_error"] for r in runs if "least_squares_error" in r), None)
+
+
+def control_tables(records: list[Record]) -> dict[str, str]:
     def lead(first: list[Record], second: list[Record]) -> str:
         """In units of 1e-2, over the seeds that both have."""
         seeds = {r["seed"] for r in first} & {r["seed"] for r in second}
@@ -146,10 +152,11 @@ def control_tables(records: list[Record], benchmark: list[Record]) -> dict[str, 
         side = find(records, pde=pde, optimizer=optimizer)
         ours, papers = (find(side, part="optimiser", **e) for e in (controls.OURS, controls.PAPERS))
         if second := find(ours, variant=2):
-            linear = cell(benchmark, pde, "data", 2, part="presets")[0]["least_squares_error"]
+            linear = least_squares(records, pde)
             row = [f"`{pde}`", optimizer, lead(find(ours, variant=1), second)]
             row += [lead(find(papers, variant=1), find(papers, variant=2))]
-            row += [lead(find(side, part="equal time"), second), f"{linear / mean(second):.2f}"]
+            row += [lead(find(side, part="equal time"), second)]
+            row += [f"{linear / mean(second):.2f}" if linear else "–"]
             leads.append(row)
         if informed := find(side, part="integral"):
             integral.append(
@@ -171,18 +178,17 @@ def control_tables(records: list[Record], benchmark: list[Record]) -> dict[str, 
     }
 
 
-def headline(records: list[Record], optimizer: str, benchmark: list[Record]) -> str:
-    """The README's table: one optimiser's means, least squares, and the baseline by Muon."""
-    own, muon = (find(records, optimizer=name) for name in (optimizer, "muon"))
+def headline(records: list[Record], optimizer: str) -> str:
+    """The README's table: one optimiser's means, variant 2 as it comes, and least squares."""
+    own, default = (find(records, optimizer=name) for name in (optimizer, da.Config.optimizer))
 
     def row(pde: str, loss: str) -> list[str]:
-        cells = [*(cell(own, pde, loss, v) for v in da.VARIANTS), cell(muon, pde, loss, 1)]
-        *errors, baseline = (mean(runs) if runs else None for runs in cells)
-        linear = cell(benchmark, pde, loss, 2, part="presets")[0].get("least_squares_error")
-        errors += [linear, baseline]
+        cells = [*(cell(own, pde, loss, v) for v in da.VARIANTS), cell(default, pde, loss, 2)]
+        errors = [mean(runs) if runs else None for runs in cells]
+        errors += [least_squares(records, pde) if loss == "data" else None]
         return [f"`{pde}`", loss, *(short(e, 1) if e else "–" for e in errors)]
 
-    head = "Problem | Loss | Variant 1 | 2 | 3 | 4 | 5 | Least squares | 1, by Muon alone"
+    head = "Problem | Loss | Variant 1 | 2 | 3 | 4 | 5 | 2, with the finish | Least squares"
     return table(head, starmap(row, PAIRS))
 
 
@@ -199,51 +205,25 @@ def judgement(checks: list[Check]) -> str:
     return f"**{verdicts.verdict(checks)}**: {measured or '–'} ({tally})"
 
 
-def claims_table(judged: dict[str, list[Check]]) -> str:
-    """A column for each optimiser's checks."""
-
+def claims_table(checks: list[Check]) -> str:
     def row(number: int, text: str) -> list[object]:
-        columns = ([c for c in checks if c.claim == number] for checks in judged.values())
-        return [number, text, *map(judgement, columns)]
+        return [number, text, judgement([c for c in checks if c.claim == number])]
 
-    head = "Claim | The paper says" + "".join(f" | With {optimizer}" for optimizer in judged)
-    return table(head, starmap(row, verdicts.CLAIMS.items()))
+    return table("Claim | The paper says | Verdict", starmap(row, verdicts.CLAIMS.items()))
 
 
 def study_tables(records: list[Record]) -> dict[str, str]:
-    benchmark = read(HERE / "benchmark.json")
-    tables = control_tables(records, benchmark)
-    judged = {}
+    tables = control_tables(records)
     for optimizer in verdicts.OPTIMISERS:
         own = find(records, optimizer=optimizer)
-        trained = find(own, part="cells")
-        if not trained and not find(own, part="times"):
+        if not find(own, part="cells") and not find(own, part="times"):
             continue
         checks = verdicts.study_checks(own)
         made = paper_tables(own)
-        made["headline"] = headline(records, optimizer, benchmark)
-        made["checks"] = checks_table(checks)
+        made["headline"] = headline(records, optimizer)
+        made |= {"checks": checks_table(checks), "claims": claims_table(checks)}
         tables |= {f"{name}, {optimizer}": rows for name, rows in made.items()}
-        if trained:
-            judged[optimizer] = checks
-    return tables | {"claims": claims_table(judged)}
-
-
-def draw_study(records: list[Record]) -> Any:
-    """The error by training time. A dot is a seed."""
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 5.2), layout="constrained")
-    for axes, (pde, loss) in zip(figure.subplots(2, 3, sharey=True).flat, PAIRS, strict=True):
-        axes.set(title=f"{pde}, {loss} loss", xlabel="training seconds", yscale="log")
-        for v in da.VARIANTS:
-            times = [seconds(timed) for timed in cell(records, pde, loss, v, part="times")]
-            errors = [r["error_mean"] for r in cell(records, pde, loss, v) if times]
-            axes.plot(times * len(errors), errors, "osD^v"[v - 1], label=f"variant {v}")
-        axes.set_xlim(left=0)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=5)
-    figure.supylabel("mean relative L2 error", fontsize="medium")
-    return figure
+    return tables
 
 
 def check_study(records: list[Record]) -> None:
@@ -256,9 +236,6 @@ def check_study(records: list[Record]) -> None:
 def write_study(records: list[Record], docs: Path) -> None:
     check_study(records)
     publish(study_tables(records), docs)
-    finished = find(records, optimizer="gauss-newton")
-    if find(finished, part="times") and find(finished, part="cells"):
-        draw_study(finished).savefig(docs / "figures/study-time.png")
 
 
 # The paper preset -----------------------------------------------------------------------------
@@ -423,7 +400,9 @@ def draw_benchmark(records: list[Record]) -> Any:
 
 
 def write_benchmark(records: list[Record], docs: Path) -> None:
-    if not find(records, part="presets"):
-        raise ValueError("the file has no results of the part `presets`: run that first")
-    publish(benchmark_tables(records), docs)
-    draw_benchmark(records).savefig(docs / "figures/benchmark.png")
+    if not records:
+        raise ValueError("the file has no results: run a part first, or check --results")
+    tables = benchmark_tables(records)
+    publish({name: rows for name, rows in tables.items() if rows != NOT_RUN}, docs)
+    if find(records, part="peer"):
+        draw_benchmark(records).savefig(docs / "figures/benchmark.png")

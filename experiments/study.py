@@ -113,7 +113,8 @@ def train(
         history = np.sum([saved[k] for k in saved if k.startswith("state/history/")], axis=0)
     fifths = np.array_split(history, min(5, len(history)))
     losses = [float(f"{part.mean():.3g}") for part in fifths]  # a stall or a blow-up shows here
-    return scores(run) | {"mean_solution_error": run["mean_solution_error"], "losses": losses}
+    kept = "mean_solution_error", "least_squares_error", "finish"
+    return scores(run) | {name: run[name] for name in kept if name in run} | {"losses": losses}
 
 
 def timing_jobs(rivals: list[Record], results: Path) -> Iterator[Job]:

@@ -1,4 +1,4 @@
-"""What the study compares, and the paper's eight claims as ratios that it can test."""
+"""What the study compares, and the paper's nine claims as ratios that it can test."""
 
 from collections.abc import Callable, Iterator
 from itertools import pairwise
@@ -29,6 +29,7 @@ CLAIMS = {
     6: "Error falls with each doubling of depth: 2.1× (data) and 1.8× (physics) in all",
     7: "Physics costs 2.87× data with a dot product, and 7.82× with cross-attention",
     8: "Variant 5 trains 4.82× (data) and 6.37× (physics) as long as variant 1",
+    9: "Self-attention on top of cross-attention helps: variant 5 beats variant 2",
 }
 Estimate = tuple[float, float, float] | None  # a ratio and its 95% interval; None without results
 
@@ -117,7 +118,7 @@ def near(claim: int, label: str, estimate: Estimate, quoted: float) -> Check:
 
 
 def variant_checks(pde: str, loss: str, runs: dict[int, list[Record]]) -> Iterator[Check]:
-    """Claims 1 to 5, for one problem and loss."""
+    """Claims 1 to 5 and 9, for one problem and loss."""
 
     def check(claim: int, over: int, under: int, low: float = 1) -> Check:
         label = f"`{pde}` {loss}: variant {over} ÷ {under}"
@@ -133,6 +134,7 @@ def variant_checks(pde: str, loss: str, runs: dict[int, list[Record]]) -> Iterat
     claim, best = (3, 5) if loss == "data" or pde == "poisson" else (4, 4)
     yield from (check(claim, rival, best) for rival in runs if rival != best)
     yield check(5, 1, 3, 2) if pde == "poisson" else check(5, 3, 1)
+    yield check(9, 2, 5)
 
 
 def depth_checks(records: list[Record]) -> Iterator[Check]:

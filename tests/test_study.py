@@ -122,6 +122,7 @@ def test_a_prepared_cell_finds_its_steps_compiled(tmp_path, monkeypatch):
 def made_up(error, part="cells", seed=0, **settings):
     errors = error * np.linspace(0.1, 1.9, 200) * np.random.default_rng(seed).uniform(0.99, 1.01)
     scores = dict(errors=errors.tolist(), error_mean=errors.mean(), error_std=errors.std())
+    scores["least_squares_error"] = 1.0
     return dict(
         part=part, seed=seed, settings=settings, config=asdict(da.configure(**settings)), **scores
     )
@@ -144,18 +145,20 @@ def as_in_the_paper(seeds=(0, 1, 2)):
 
 def judged(records):
     checks = verdicts.study_checks(records)
-    return [verdicts.verdict([c for c in checks if c.claim == n]) for n in range(1, 9)]
+    return [verdicts.verdict([c for c in checks if c.claim == n]) for n in verdicts.CLAIMS]
 
 
 def test_verdicts_follow_the_results():
     records = as_in_the_paper()
-    assert judged(records) == [HOLDS] * 8 and judged([]) == [OPEN] * 6 + [UNTESTED] * 2
-    assert judged([r | {"device": "cpu"} for r in records]) == [HOLDS] * 6 + [UNTESTED] * 2
+    assert judged(records) == [HOLDS] * 9 and judged([]) == [OPEN] * 6 + [UNTESTED] * 2 + [OPEN]
+    on_a_cpu = [r | {"device": "cpu"} for r in records]
+    assert judged(on_a_cpu) == [HOLDS] * 6 + [UNTESTED] * 2 + [HOLDS]
     # One seed cannot tell apart errors that differ by a quarter.
     assert judged(as_in_the_paper([0]))[:6] == [HOLDS, HOLDS, OPEN, OPEN, OPEN, OPEN]
     for run in study.find(records, part="cells", pde="burgers", loss="data", variant=5):
         run["errors"] = [20 * error for error in run["errors"]]
     assert judged(records)[:5] == [FAILS, HOLDS, FAILS, HOLDS, HOLDS]
+    assert judged(records)[8] == FAILS
 
 
 def test_some_of_the_variants_can_confirm_the_best_ones_lead_but_not_refute_it():
@@ -233,28 +236,11 @@ def test_each_optimiser_has_tables_of_its_own():
     alone = report.study_tables(muon)
     finish = [made_up(0.777, pde="dr", variant=1)]
     mixed = report.study_tables(muon + finish)
-    before, after = (tables.pop("claims").splitlines() for tables in (alone, mixed))
-    assert all(new.startswith(old) for old, new in zip(before, after, strict=True))
-    assert after[0].endswith("| With muon | With gauss-newton |")
-    assert after[2].endswith(
-        "**holds**: 5.00 to 10.00 (18 for) | **cannot be told**: – (18 not run) |"
-    )
+    assert "**holds**: 5.00 to 10.00 (18 for) |" in mixed["claims, muon"]
+    assert "**cannot be told**: – (18 not run) |" in mixed["claims, gauss-newton"]
     assert alone.items() <= mixed.items() and report.error(finish) in mixed["table3, gauss-newton"]
     page = "<!-- table3, muon -->\nkept\n<!-- end -->"
     assert report.fill(page, report.study_tables(finish)) == page
-
-
-def test_the_time_figure_has_a_dot_for_each_seed_of_the_finish_and_none_of_muon(tmp_path):
-    (tmp_path / "figures").mkdir()
-    (tmp_path / "results.md").touch()
-    report.write_study(as_in_the_paper(), tmp_path)
-    assert not list((tmp_path / "figures").iterdir())
-    finished = study.find(RECORDS, preset="cpu", optimizer="gauss-newton")
-    dots = [
-        y for axes in report.draw_study(finished).axes for v in axes.lines for y in v.get_ydata()
-    ]
-    runs = study.find(finished, part="cells", depth=1)
-    assert sorted(dots) == sorted(run["error_mean"] for run in runs)
 
 
 def test_a_control_drops_the_encodings_that_it_names_and_searches_apart():
@@ -310,7 +296,7 @@ def test_whole_cells_are_set_beside_the_papers_figures_and_change_no_other_table
 def test_the_docs_show_the_recorded_results_of_todays_presets():
     tables = report.study_tables(study.find(RECORDS, preset="cpu"))
     tables |= report.paper_preset_tables(study.find(RECORDS, preset="paper"))
-    for name, mark in ("docs/results.md", "rehearsal"), ("README.md", "headline, gauss-newton"):
+    for name, mark in ("docs/results.md", "rehearsal"), ("README.md", "headline, muon"):
         page = (study.HERE.parent / name).read_text("utf-8")
         assert f"<!-- {mark} -->" in page and report.fill(page, tables) == page
     for r in RECORDS:
