@@ -33,7 +33,7 @@ UNTIMED = "long", "departures", "labels"  # these may share the machine
 PARTS = *UNTIMED, "presets", "times", "steps", "scaling", "search", "peer", "report"
 PUBLISHED_RATES = {"relu": 1e-3, "tanh": 5e-4}
 LONG: list[Record] = [
-    dict(pde="dr", layers=5, max_cycles=3, steps=60_000, finish_share=0.9),
+    dict(pde="dr", layers=6, max_cycles=3, steps=80_000, finish_share=0.9, learning_rate=8e-3),
     dict(pde="dr", layers=4, heads=4, functions=16, points=32, steps=410_000)
     | dict(learning_rate=0.0015, optimizer="muon"),
 ]
