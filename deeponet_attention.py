@@ -1071,17 +1071,16 @@ def judged(state: State, data: Data, key: Array) -> State:
 
 
 def descend_instead(state: State, data: Data, key: Array, steps: range) -> tuple[State, dict]:
-    """Muon starts afresh, more gently, and takes two stretches for each step that was left."""
+    """Muon starts afresh, more gently, and takes three stretches for each step that was left."""
     model, memory, _ = state
-    done, total = (2 * STRETCH * int(n - memory.given_up) for n in (steps[0], model.config.steps))
+    done, total = (3 * STRETCH * int(n - memory.given_up) for n in (steps[0], model.config.steps))
     muon, losses = State(model, memory.moments, np.int32(done)), []
     key, schedule = jax.random.fold_in(key, total), (model.config.learning_rate / 3, total)
-    for _ in steps:
-        muon, _ = descend(muon, data, key, total, schedule)
+    for _ in range(3 * len(steps)):
         muon, terms = descend(muon, data, key, total, schedule)
         losses.append(terms)
     state = State(muon.model, memory._replace(moments=muon.optimizer), np.int32(steps.stop))
-    return state, jax.tree.map(lambda *each: np.mean(each, axis=1), *losses)
+    return state, jax.tree.map(lambda *each: np.reshape(each, (len(steps), -1)).mean(1), *losses)
 
 
 def take_steps(state: State, data: Data, key: Array, step: int, stop: int) -> tuple[State, dict]:

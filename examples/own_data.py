@@ -30,8 +30,8 @@ from deeponet_support.console import say, warn
 from deeponet_support.flags import exit_status, flag, make_parser
 
 FORMAT = 1  # of scores.json and of the files of predictions
-GENTLE = dict(layers=3, max_cycles=3, points=48, steps=4000, learning_rate=6e-3)  # for noisy labels
-GENTLE |= dict(finish_share=0.25, finish_rate=0.1, damping=2e-4)
+GENTLE = dict(layers=3, max_cycles=3, points=48, steps=3700, learning_rate=6e-3)  # for noisy labels
+GENTLE |= dict(finish_share=0.2, finish_rate=0.1, damping=2e-4)
 COSTS = "parameters  train s  inference ms"
 channel_errors = partial(scores.by_channel, da.relative_errors)
 
