@@ -16,8 +16,10 @@ from test_deeponet_attention import WAVES, distance, same_parameters
 
 FORMAT_1 = Path(__file__).parent / "fixtures/format1"
 FORMAT_2 = FORMAT_1.with_name("format2")
-PREDICTIONS, PREDICTIONS_2 = (
-    json.loads((folder / "predictions.json").read_bytes()) for folder in (FORMAT_1, FORMAT_2)
+FORMAT_3 = FORMAT_1.with_name("format3")
+PREDICTIONS, PREDICTIONS_2, PREDICTIONS_3 = (
+    json.loads((folder / "predictions.json").read_bytes())
+    for folder in (FORMAT_1, FORMAT_2, FORMAT_3)
 )
 
 
@@ -164,3 +166,15 @@ def test_no_seed_joins_those_of_an_earlier_finish(tmp_path, few_functions):
     (tmp_path / "result.json").write_text(json.dumps(result))
     with pytest.raises(ValueError, match="seeds of an earlier finish"):
         da.run_seeds(config, [1], tmp_path)
+
+
+def test_format_3_predicts_and_its_fingerprint_still_fits(tmp_path, few_functions, capsys):
+    for name, expected in PREDICTIONS_3.items():
+        model = da.load(FORMAT_3 / f"{name}.npz")
+        assert distance(predictions(model), expected["saved"]) < 1e-5
+    shutil.copy(FORMAT_3 / "result.json", tmp_path)
+    shutil.copy(FORMAT_3 / "in-the-finish.npz", tmp_path / "seed0.npz")
+    result = da.run_seeds(model.config, [0], tmp_path)
+    assert "resuming from step 35" in capsys.readouterr().out
+    was = json.loads((FORMAT_3 / "result.json").read_bytes())
+    assert result["error_mean"] == pytest.approx(was["error_mean"], rel=0.1)
