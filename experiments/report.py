@@ -123,7 +123,7 @@ def paper_tables(records: list[Record]) -> dict[str, str]:
         "table3": by_variant(lambda *key: error(cell(records, *key))),
         "table4": table(
             "Depth | Parameters | Data: error | Time | Physics: error | Time",
-            [depth_row(depth) for depth in DEPTHS],
+            [row for row in map(depth_row, DEPTHS) if set(row[2:]) != {"–"}],
         ),
         "table5": by_variant(lambda pde, loss, v: time(cell(records, pde, loss, v, part="times"))),
     }
@@ -314,12 +314,6 @@ def label(r: Record) -> str:
 
 
 def benchmark_tables(records: list[Record]) -> dict[str, str]:
-    def peer_row(r: Record) -> list[object]:
-        loss = r["settings"]["loss"]
-        ours = find(records, part="peer", loss=loss, variant=2)
-        ratio = f"{r['error_mean'] / ours[0]['error_mean']:.1f}" if ours else ""
-        return [loss, label(r), *costs(r), ratio]
-
     def search_row(loss: str, activation: str) -> list[object]:
         runs = find(records, part="search", loss=loss, activation=activation, decay=True)
         return [loss, activation, *(short(r["error_mean"]) for r in sorted(runs, key=rate))]
@@ -354,8 +348,8 @@ def benchmark_tables(records: list[Record]) -> dict[str, str]:
              for r in find(records, kind="attention_forms")),
         ),
         "peer": table(
-            f"Loss | Model | {COSTS} | Error ÷ variant 2's",
-            map(peer_row, find(records, part="peer")),
+            f"Loss | Model | {COSTS}",
+            ([r["settings"]["loss"], label(r), *costs(r)] for r in find(records, part="peer")),
         ),
         "search": table(
             "Loss | Activation | " + " | ".join(f"{x:g}" for x in sorted(set(map(rate, searched)))),
