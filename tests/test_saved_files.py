@@ -147,6 +147,7 @@ def test_own_datas_folder_of_format_2_opens_and_trains_further_only_on_its_split
     def command(rows, out, *flags):
         np.savez(tmp_path / "f.npz", inputs=a[rows], points=x, values=a[rows].cumsum(axis=1))
         small = ["--variant", "1", "--width", "8", "--layers", "2", "--steps", "4"]
+        small += ["--optimizer", "muon"]
         return own_data.main([str(tmp_path / "f.npz"), *small, "--out", str(out), *flags])
 
     a, x = np.random.default_rng(0).normal(size=(10, 6)), np.linspace(0, 1, 6)
