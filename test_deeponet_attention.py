@@ -668,6 +668,7 @@ def test_the_finish_linearises_the_mismatches_that_the_loss_squares(loss, varian
     problem = da.Problem(da.unit_grid(3), da.UNIT_SQUARE, WAVES, WAVES, 1, 2)
     problem = replace(problem, residual=lambda u, a, x: u(x) * x - a[0])
     sizes = dict(points=2000, finish_points=200, finish_functions=4, optimizer="gauss-newton")
+    sizes["steps"] = 100
     model = untrained(problem, variant=variant, loss=loss, **sizes)
     data = jax.device_put(da.Data(*(rng().random(n) for n in [(1, 3, 1), (9, 2), (1, 9, 2)])))
     key, seen = jax.random.key(0), []

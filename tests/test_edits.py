@@ -117,7 +117,8 @@ def fingerprint(source):
     module = type(sys)("edited")
     sys.modules["edited"] = module
     exec(compile(source, "edited", "exec"), vars(module))
-    config = module.configure(**SMALL | dict(layers=2, optimizer="gauss-newton", loss="both"))
+    finished = dict(optimizer="gauss-newton", finish_share=0.5)
+    config = module.configure(**SMALL | finished | dict(layers=2, loss="both"))
     return module.plan(config, None, None).fingerprint
 
 

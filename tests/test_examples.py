@@ -210,7 +210,8 @@ def test_every_snippet_in_the_usage_page_runs(tmp_path, monkeypatch, capsys):
     small = dict(steps=3, width=8, heads=1, layers=1, optimizer="adam")
 
     def smaller(**settings):
-        return configure(**{k: x for k, x in settings.items() if k != "finish_share"} | small)
+        kept = {k: x for k, x in settings.items() if not k.startswith(("finish", "damping"))}
+        return configure(**kept | small)
 
     monkeypatch.setattr(da, "configure", smaller)
     data_set = da.data_set
