@@ -146,7 +146,8 @@ def run_all(jobs: Iterable[Job], path: Path, total: int | None = None) -> list[s
             failed.append(label)
             continue
         write(path, [*read(path), record])  # read again: another process may have added to it
-        print(f"error {record['error_mean']:.2e}" if "error_mean" in record else "timed")
+        error = record.get("error_mean")
+        print(record.get("failure", "measured") if error is None else f"error {error:.2e}")
     return failed
 
 

@@ -27,13 +27,14 @@ class Trainer:
     """An untrained model, whose compiled steps can be timed."""
 
     def __init__(self, config: da.Config, problem: da.Problem, train: da.Data) -> None:
+        init_key, key = jax.random.split(jax.random.key(0))
         with host.on_host():
-            params = da.init_params(jax.random.key(0), config, problem)
+            params = da.init_params(init_key, config, problem)
             model = da.first_model(params, config, da.Task(problem, train, train), None, None)
             state = da.State(model, da.optimizer_for(config).init(model))
         data = jax.device_put(scales.standardised(model, train))
         self.state, switch = progress.on_device(state), da.descent_steps(config)
-        self.loop = da.loop(config, data, jax.random.key(0))
+        self.loop = da.loop(config, data, key)
         self.phases = [p for p in (range(switch), range(switch, config.steps)) if p]
         clock = time.perf_counter()
         for compiling in progress.warm_up(self.loop, self.state, 0).values():
@@ -57,10 +58,10 @@ class Trainer:
         return lambda: sum(len(phase) * self.step_ms(phase, n) for phase, n in pairs) / steps
 
 
-def step_times(trainers: list[Trainer]) -> np.ndarray:  # (rounds, trainers)
+def step_times(trainers: list[Trainer], rounds: int = 0) -> np.ndarray:  # (rounds, trainers)
     """Milliseconds a step, over both phases. The trainers take turns, and so share the noise."""
     timers = [trainer.timer() for trainer in trainers]
-    return np.array([[ms() for ms in timers] for _ in range(ROUNDS)])
+    return np.array([[ms() for ms in timers] for _ in range(rounds or ROUNDS)])
 
 
 def on_noise(config: da.Config, problem: da.Problem) -> Trainer:

@@ -1,0 +1,122 @@
+"""The classical DeepONet at its own best, in the time that variant 2 trains for.
+
+A greedy search on the validation functions chooses its flags: first in short trials, then in
+trials of the whole time. Each trial's steps come from timing it side by side with variant 2.
+"""
+
+import math
+from collections.abc import Callable, Generator
+from functools import cache, lru_cache
+
+import jax
+import numpy as np
+from jobs import Record
+from measure import Trainer, step_times
+
+import deeponet_attention as da
+from deeponet_support import progress
+from deeponet_support.settings import acting
+
+SHORT = 20  # seconds
+GAIN = 1.03  # a change is kept if it lowers the error by this factor
+# A move sets a word, or multiplies a number. It is repeated for as long as it gains.
+OPTIMISERS = [dict(optimizer="gauss-newton"), dict(optimizer="muon"), dict(optimizer="adam")]
+BOTH_WAYS: list[Record] = [
+    dict(width=2), dict(layers=1.3), dict(functions=4, points=1 / 4), dict(functions=3),
+    dict(learning_rate=2), dict(condition_weight=3),
+    dict(finish_share=2), dict(finish_functions=2), dict(damping=10),
+]  # fmt: skip
+LONGER: list[Record] = [  # what more time may favour
+    OPTIMISERS[0], dict(width=1.5), dict(functions=2, finish_functions=2), dict(learning_rate=0.5),
+]  # fmt: skip
+SEARCHED = "optimizer width layers functions points learning_rate init condition_weight boundary"
+SEARCHED += " finish_share finish_functions damping"
+FREE = "learning_rate", "init", "condition_weight", "damping"  # these cost no time
+
+
+def moved(flags: Record, move: Record, power: int = 1) -> Record:
+    def new(old: float | str, by: float | str) -> float | str:
+        if isinstance(old, str) or isinstance(by, str):
+            return by
+        value = old * by**power
+        return max(1, round(value)) if isinstance(old, int) else float(f"{value:.2g}")
+
+    flags = flags | {name: new(flags[name], by) for name, by in move.items()}
+    return flags | {"finish_share": min(flags["finish_share"], 0.8)}
+
+
+def search(pde: str, loss: str, done: Callable[[], list]) -> Generator[Record, None, Record]:
+    """Yields the name of each trial, reads its error from `done`, and returns the best flags."""
+
+    def error(flags: Record, seconds: int | None) -> Generator[Record, None, float]:
+        name = dict(part="baseline search", settings=acting(flags), seconds=seconds, seed=0)
+        yield name
+        found = [record for record in done() if name.items() <= record.items()]
+        return found[0].get("error_mean", math.inf) if found else math.inf
+
+    def follow(move: Record, power: int, seconds: int | None) -> Generator[Record, None, bool]:
+        nonlocal best
+        before = best
+        while True:
+            lowest, tried = (yield from error(best, seconds)), moved(best, move, power)
+            if not GAIN * (yield from error(tried, seconds)) < lowest:
+                return best != before
+            best = tried
+
+    ours = da.configure(pde=pde, loss=loss)
+    best: Record = dict(pde=pde, loss=loss, preset="cpu", variant=1)
+    best |= {name: getattr(ours, name) for name in SEARCHED.split()}
+    wide = best | dict(width=64, functions=32, points=8, learning_rate=4e-3)
+    for start in wide | dict(optimizer="muon"), wide | dict(optimizer="adam"):
+        if (yield from error(start, SHORT)) < (yield from error(best, SHORT)):
+            best = start
+    for move in BOTH_WAYS:
+        if not (yield from follow(move, 1, SHORT)):
+            yield from follow(move, -1, SHORT)
+    for move in dict(init="balanced"), *OPTIMISERS:
+        yield from follow(move, 1, SHORT)
+    for move in LONGER:
+        yield from follow(move, 1, None)
+    return acting(best)
+
+
+@lru_cache(maxsize=1)
+def rival(pde: str, loss: str) -> tuple[da.Task, Trainer]:
+    """The validation task, and variant 2 as it comes."""
+    jax.clear_caches()
+    config = da.configure(pde=pde, loss=loss)
+    task = da.benchmark(config, validation=True)
+    return task, Trainer(config, task.problem, task.train)
+
+
+@cache
+def equal_time(rounds: int, **flags: object) -> Record:
+    """Variant 2's seconds of training, and the steps that these flags take in as long."""
+    config = da.configure(**flags)
+    task, ours = rival(config.pde, config.loss)
+    ms = step_times([ours, Trainer(config, task.problem, task.train)], rounds)
+    steps = ours.state.model.config.steps
+    equal = steps * np.median(ms[:, 0] / ms[:, 1])
+    return {"steps": math.ceil(equal), "rival_seconds": np.median(ms[:, 0]) * steps / 1e3}
+
+
+def trial(flags: Record, seconds: int | None) -> Record:
+    """Train for variant 2's time, or for `seconds` if that is less, and score on validation."""
+    equal = equal_time(3, **{name: x for name, x in flags.items() if name not in FREE})
+    steps = math.ceil(equal["steps"] * min(1, (seconds or math.inf) / equal["rival_seconds"]))
+    (problem, train, validation), _ = rival(flags["pde"], flags["loss"])
+    trainer = Trainer(da.configure(**flags, steps=steps), problem, train)
+
+    def judge(state: da.State) -> da.State:
+        state = trainer.loop.judge(state)
+        if state.optimizer.given_up:  # Muon would overrun the time; it has trials of its own
+            raise FloatingPointError("the finish does not help")
+        return state
+
+    record = {"history": {}, "train_seconds": 0, "compile_seconds": 0}
+    try:
+        state = progress.train(trainer.loop._replace(judge=judge), trainer.state, record, None, 1)
+    except FloatingPointError as failure:
+        return {"steps": steps, "failure": str(failure)}
+    predicted = da.predict(state.model, validation.inputs, validation.points)
+    return {"steps": steps, "error_mean": da.relative_errors(predicted, validation.values).mean()}
