@@ -58,24 +58,24 @@ def random_smooth_field(
 
 
 def random_periodic_field(
-    rng: np.random.Generator, count: int, sensors: int = 101
+    rng: np.random.Generator, count: int, sensors: int = 101, decay: float = 2
 ) -> np.ndarray:  # (count, sensors); the last sensor repeats the first
-    """Σ_k √2 · 625 / ((2πk)² + 25)² · (a_k cos 2πkx + b_k sin 2πkx), a_k and b_k ~ N(0, 1)."""
+    """Σ_k √2 · 625 / ((2πk)² + 25)^decay · (a_k cos 2πkx + b_k sin 2πkx), a_k, b_k ~ N(0, 1)."""
     k = 2 * np.pi * np.arange(1, sensors // 2)  # the waves that the sensors can resolve
-    amplitude = np.sqrt(2) * 625 / (k**2 + 25) ** 2
+    amplitude = np.sqrt(2) * 625 / (k**2 + 25) ** decay
     phase = np.outer(k, np.linspace(0, 1, sensors) % 1)
     weights = amplitude * rng.standard_normal((count, 2, len(k)))
     return weights[:, 0] @ np.cos(phase) + weights[:, 1] @ np.sin(phase)
 
 
 def random_rough_field(
-    rng: np.random.Generator, count: int, side: int = 32
+    rng: np.random.Generator, count: int, side: int = 32, decay: float = 1.5
 ) -> np.ndarray:  # (count, side, side)
-    """White noise filtered by |k|^(-3/2); each sample has mean 0 and standard deviation 1."""
+    """White noise filtered by |k|^(-decay); each sample has mean 0 and standard deviation 1."""
     k = np.hypot(*np.meshgrid(fft.fftfreq(side), fft.fftfreq(side)))
     k[0, 0] = np.inf  # removes the mean
     noise = rng.standard_normal((count, side, side, 2)) @ np.array([1, 1j])
-    field = fft.ifft2(noise * k**-1.5).real
+    field = fft.ifft2(noise * k**-decay).real
     return field / field.std(axis=(1, 2), keepdims=True)
 
 

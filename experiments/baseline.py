@@ -6,11 +6,11 @@ trials of the whole time. Each trial's steps come from timing it side by side wi
 
 import math
 from collections.abc import Callable, Generator
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 
 import jax
 import numpy as np
-from jobs import Record
+from jobs import Job, Record, find
 from measure import Trainer, step_times
 
 import deeponet_attention as da
@@ -20,15 +20,11 @@ from deeponet_support.settings import acting
 SHORT = 20  # seconds
 GAIN = 1.03  # a change is kept if it lowers the error by this factor
 # A move sets a word, or multiplies a number. It is repeated for as long as it gains.
-OPTIMISERS = [dict(optimizer="gauss-newton"), dict(optimizer="muon"), dict(optimizer="adam")]
-BOTH_WAYS: list[Record] = [
-    dict(width=2), dict(layers=1.3), dict(functions=4, points=1 / 4), dict(functions=3),
-    dict(learning_rate=2), dict(condition_weight=3),
-    dict(finish_share=2), dict(finish_functions=2), dict(damping=10),
-]  # fmt: skip
-LONGER: list[Record] = [  # what more time may favour
-    OPTIMISERS[0], dict(width=1.5), dict(functions=2, finish_functions=2), dict(learning_rate=0.5),
-]  # fmt: skip
+FINISH: list[Record] = [dict(finish_share=2), dict(finish_functions=2), dict(damping=10)]
+BOTH_WAYS: list[Record] = [dict(width=2), dict(layers=1.3), dict(functions=4, points=1 / 4)]
+BOTH_WAYS += [dict(functions=3), dict(learning_rate=2), dict(condition_weight=3), *FINISH]
+WORDS: list[Record] = [dict(init="balanced"), dict(optimizer="muon"), dict(optimizer="adam")]
+LONGER: list[Record] = [dict(width=1.5), dict(functions=2), dict(learning_rate=0.5)]
 SEARCHED = "optimizer width layers functions points learning_rate init condition_weight boundary"
 SEARCHED += " finish_share finish_functions damping"
 FREE = "learning_rate", "init", "condition_weight", "damping"  # these cost no time
@@ -45,38 +41,45 @@ def moved(flags: Record, move: Record, power: int = 1) -> Record:
     return flags | {"finish_share": min(flags["finish_share"], 0.8)}
 
 
-def search(pde: str, loss: str, done: Callable[[], list]) -> Generator[Record, None, Record]:
-    """Yields the name of each trial, reads its error from `done`, and returns the best flags."""
+def search(pde: str, loss: str, done: Callable[[], list]) -> Generator[Job, None, Record]:
+    """Yields each new trial, reads its error from `done`, and returns the best flags."""
 
-    def error(flags: Record, seconds: int | None) -> Generator[Record, None, float]:
-        name = dict(part="baseline search", settings=acting(flags), seconds=seconds, seed=0)
-        yield name
-        found = [record for record in done() if name.items() <= record.items()]
-        return found[0].get("error_mean", math.inf) if found else math.inf
+    def error(flags: Record, seconds: int | None) -> Generator[Job, None, float]:
+        name: Record = dict(part="baseline search", settings=acting(flags), seconds=seconds, seed=0)
+        if not find(done(), **name):
+            yield name, partial(trial, name["settings"], seconds)
+        if not (found := find(done(), **name)):
+            raise ValueError("a trial failed, so the search cannot go on")
+        return found[0].get("error_mean", math.inf)
 
-    def follow(move: Record, power: int, seconds: int | None) -> Generator[Record, None, bool]:
+    def kept(flags: Record, seconds: int | None) -> Generator[Job, None, bool]:
         nonlocal best
-        before = best
-        while True:
-            lowest, tried = (yield from error(best, seconds)), moved(best, move, power)
-            if not GAIN * (yield from error(tried, seconds)) < lowest:
-                return best != before
-            best = tried
+        better = (yield from error(best, seconds)) > GAIN * (yield from error(flags, seconds))
+        best = flags if better else best
+        return better
+
+    def follow(moves: list, powers: list[int], seconds: int | None) -> Generator[Job, None, None]:
+        for move in moves:
+            before = best
+            for power in powers:
+                while (yield from kept(moved(best, move, power), seconds)):
+                    pass
+                if best != before:
+                    break
 
     ours = da.configure(pde=pde, loss=loss)
     best: Record = dict(pde=pde, loss=loss, preset="cpu", variant=1)
     best |= {name: getattr(ours, name) for name in SEARCHED.split()}
     wide = best | dict(width=64, functions=32, points=8, learning_rate=4e-3)
-    for start in wide | dict(optimizer="muon"), wide | dict(optimizer="adam"):
-        if (yield from error(start, SHORT)) < (yield from error(best, SHORT)):
-            best = start
-    for move in BOTH_WAYS:
-        if not (yield from follow(move, 1, SHORT)):
-            yield from follow(move, -1, SHORT)
-    for move in dict(init="balanced"), *OPTIMISERS:
-        yield from follow(move, 1, SHORT)
-    for move in LONGER:
-        yield from follow(move, 1, None)
+    for optimizer in "muon", "adam":
+        yield from kept(wide | dict(optimizer=optimizer), SHORT)
+    yield from follow(BOTH_WAYS, [1, -1], SHORT)
+    yield from follow(WORDS, [1], SHORT)
+    if best["optimizer"] != "gauss-newton":  # a short trial leaves a finish too few steps
+        for share in 0.02, 0.1:
+            yield from kept(best | dict(optimizer="gauss-newton", finish_share=share), None)
+        yield from follow(FINISH, [1, -1], None)
+    yield from follow(LONGER, [1], None)
     return acting(best)
 
 

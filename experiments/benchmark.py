@@ -24,12 +24,12 @@ sys.path.insert(0, str(HERE.parent))  # to run in a clone, uninstalled
 import jobs
 import report
 from jobs import Job, Record, find, read
+from report import UNTIMED
 from verdicts import PAIRS
 
 import deeponet_attention as da
 
 Measurement = tuple[str, Record]  # a function of measure.py, or "deepxde"; and its arguments
-UNTIMED = "long", "departures", "labels"  # these may share the machine
 PARTS = *UNTIMED, "presets", "times", "steps", "scaling", "search", "peer", "report"
 PUBLISHED_RATES = {"relu": 1e-3, "tanh": 5e-4}
 LONG: list[Record] = [

@@ -1,116 +1,75 @@
-"""Experiments that the paper lacks, on `dr` and `burgers` with the data loss.
+"""Experiments that the paper lacks: why variant 1 trails, and how far each model can be trusted."""
 
-Does variant 2 still lead with another optimiser, with the paper's encoding, or in equal time?
-Where is the encoding needed? Is the running integral of u₀ what variant 2 lacks on `burgers`?
-"""
-
-import math
-from collections.abc import Callable, Generator, Iterator
-from dataclasses import asdict, replace
-from functools import lru_cache
-from itertools import product
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 
-import jax
 import numpy as np
-from jobs import Record, find, scores
-from scipy.integrate import cumulative_simpson
-from verdicts import seconds
+from jobs import Record
 
 import deeponet_attention as da
-from deeponet_support.settings import acting
+import solvers
+from deeponet_support import yardsticks
 
-OURS: Record = dict(encoding="tuned")
-PAPERS: Record = dict(encoding="aligned", placement="both", init="balanced")
-ADAM_RATES = 1e-3, 2e-3, 4e-3, 8e-3, 1.6e-2
-ENCODED = [("tuned", "none"), *product(("paper", "tuned"), ("tokens", "query", "both"))]
-
-
-def plan(side: Record, seeds: list[int], done: Callable[[], list[Record]]) -> Iterator[Record]:
-    """One problem's and optimiser's runs. `done` reads the results so far, which choose others."""
-
-    def runs(part: str, encoded: str = "both", **settings: object) -> list[Record]:
-        name = dict(part=part, settings=side | settings, encoded=encoded)
-        return [name | {"seed": seed} for seed in ([0] if part == "search" else seeds)]
-
-    def search(variants: list[int], settings: Record) -> Generator[Record, None, Record]:
-        """Yields the search's runs, and returns the settings with the rate that won."""
-        if side["optimizer"] != "adam":  # the preset's rate is Muon's
-            return settings
-        for rate, variant in product(ADAM_RATES, variants):
-            yield from runs("search", variant=variant, learning_rate=rate, **settings)
-        wanted = side | settings | {"steps": da.configure(**side | settings).steps}
-        rate = best_rate(find(done(), part="search", **wanted), variants)
-        return settings | {"learning_rate": rate}
-
-    steps = equal_steps(find(done(), part="times", loss="data", depth=1, **side), side)
-    for encoding in OURS, PAPERS:
-        settings = yield from search([1, 2], encoding)
-        for variant in 1, 2:
-            yield from runs("optimiser", variant=variant, **settings)
-    # At the rate that suits a short run, Adam can end a long one worse than that short one.
-    settings = yield from search([1], OURS | {"steps": steps})
-    yield from runs("equal time", variant=1, **settings)
-    if side["pde"] == "burgers" and side["optimizer"] != "adam":
-        yield from runs("integral")
-    if side["pde"] == "dr" and side["optimizer"] == "muon":
-        for kind, encoded in ENCODED:
-            yield from runs("encoding", encoded, encoding=kind)
+WIDTHS = 8, 16, 32, 64
+LARGER = 3  # times the amplitude
+OTHER_INPUTS: dict[str, dict[str, Callable]] = {
+    pde: {"rougher": partial(field, **{name: rough}), "smoother": partial(field, **{name: smooth})}
+    for pde, field, name, rough, smooth in [
+        ("dr", solvers.random_smooth_field, "length", 0.1, 0.4),
+        ("burgers", solvers.random_periodic_field, "decay", 1, 3),
+        ("poisson", solvers.random_rough_field, "decay", 0.5, 2.5),
+    ]
+}
 
 
-def equal_steps(times: list[Record], side: Record) -> int:
-    """How many steps variant 1 takes in variant 2's training time."""
-    first, second = find(times, variant=1), find(times, variant=2)
-    if not first or not second:
-        flags = " ".join(f"--{name} {value}" for name, value in side.items())
-        raise ValueError(f"the controls need times: first run --times {flags} --loss data")
-    return round(first[0]["config"]["steps"] * seconds(second[0]) / seconds(first[0]))
+def floors(train: np.ndarray, test: np.ndarray, widths: list[int]) -> list[float]:
+    """The mean error of the best fit of each of `test`, (N, P), by a constant and p modes.
+
+    The modes come from an SVD of the training solutions, each scaled to norm 1, as the score does.
+    """
+    train, rest = (u / np.linalg.norm(u, axis=1, keepdims=True) for u in (train, test))
+    train, rest = (u - u.mean(axis=1, keepdims=True) for u in (train, rest))
+    modes = np.linalg.svd(train, full_matrices=False)[2]
+    left = (rest - rest @ modes[:p].T @ modes[:p] for p in widths)
+    return [np.linalg.norm(each, axis=1).mean() for each in left]
 
 
-def best_rate(searched: list[Record], variants: list[int]) -> float:
-    """The one rate that serves these variants best: by the product of their validation errors."""
-
-    def error(rate: float) -> float:
-        found = [find(searched, learning_rate=rate, variant=variant) for variant in variants]
-        return math.prod(runs[0]["error_mean"] if runs else math.inf for runs in found)
-
-    if error(rate := min(ADAM_RATES, key=error)) == math.inf:
-        raise ValueError("the search failed at every rate")
-    return rate
+def beyond(pde: str, predict: Callable[[da.Data], np.ndarray]) -> dict[str, float]:
+    """The mean error on each kind of input."""
+    sets = held_out_sets(pde).items()
+    return {kind: da.relative_errors(predict(data), data.values).mean() for kind, data in sets}
 
 
-def twin(name: Record, records: list[Record]) -> Record | None:
-    """The results of a cell or an encoding control that is this very run, if there is one."""
-    if name["part"] in ("search", "integral") or name["encoded"] != "both":
-        return None
-    alike = find(records, seed=name["seed"], **acting(asdict(da.configure(**name["settings"]))))
-    found = find(alike, part="cells") + find(alike, part="encoding", encoded="both")
-    return {k: v for k, v in found[0].items() if k not in name} if found else None
+@cache
+def held_out_sets(pde: str) -> dict[str, da.Data]:
+    """The usual functions; rougher and smoother ones of their size; and the usual, but larger."""
+    _, random_inputs, solve = da.BENCHMARKS[pde]
+    usual = random_inputs(np.random.default_rng(1), 200)
+    inputs = {"usual": usual, "larger": LARGER * usual}
+    for kind, field in OTHER_INPUTS[pde].items():
+        a = field(np.random.default_rng(1), 200)
+        inputs[kind] = a * usual.std() / a.std()
+
+    def solved(a: np.ndarray) -> da.Data:
+        u = solve(a)
+        return da.Data(a.reshape(200, -1, 1), da.unit_grid(*u.shape[1:]), u.reshape(200, -1, 1))
+
+    return {kind: solved(a) for kind, a in inputs.items()}
 
 
-def with_integral(data: da.Data) -> da.Data:
-    """Burgers' inputs with a second channel: Φ(y) = ∫₀ʸ u₀, which the Cole–Hopf keys need."""
-    phi = cumulative_simpson(data.inputs, dx=1 / (data.inputs.shape[1] - 1), axis=1, initial=0)
-    return data._replace(inputs=np.concatenate([data.inputs, phi], axis=2))
+def without_a_network(pde: str) -> Record:
+    _, train, test = da.benchmark(da.configure(pde=pde))
+    widths = [round(2 ** (i / 2)) for i in range(4, 17)]
+
+    def linear(data: da.Data) -> np.ndarray:
+        return yardsticks.least_squares(train, [data], lambda a: a / train.inputs.std())[0]
+
+    floor = floors(train.values[..., 0], test.values[..., 0], widths)
+    return {"widths": widths, "floors": floor, "beyond": beyond(pde, linear)}
 
 
-@lru_cache(maxsize=1)  # so that a control's seeds share their data
-def make_task(config: da.Config, part: str, encoded: str) -> da.Task:
-    jax.clear_caches()
-    task = da.benchmark(config, validation=part == "search")
-    problem = task.problem
-    if part == "integral":
-        return da.Task(replace(problem, input_channels=2), *map(with_integral, task[1:]))
-    if encoded in ("none", "query"):
-        problem = replace(problem, token_encoding=())
-    if encoded in ("none", "tokens"):
-        problem = replace(problem, query_encoding=())
-    return task._replace(problem=problem)
-
-
-def train(name: Record, place: Path) -> Record:
-    config = da.configure(**name["settings"])
-    task = make_task(config, name["part"], name["encoded"])
-    config = replace(config, from_preset=asdict(config))  # its encoding has acted, in the task
-    print()
-    return scores(da.run(config, name["seed"], task, place / "checkpoint.npz")[1])
+def of_checkpoint(path: Path) -> Record:
+    model = da.load(path)
+    predict = partial(da.predict, model, extrapolate=True)
+    return {"beyond": beyond(model.config.pde, lambda data: predict(data.inputs, data.points))}

@@ -21,7 +21,7 @@ import deepxde as dde
 import numpy as np
 from scipy.interpolate import CubicSpline
 
-FUNCTIONS, POINTS, TRACE_POINTS = 50, 256, 8
+FUNCTIONS, POINTS = 50, 256
 COLLOCATION = 200, 40, 20  # inside, on the boundary and at t = 0
 
 
@@ -83,27 +83,20 @@ def measure(
     model.compile("adam", lr=learning_rate, verbose=0)
     inputs, points, values = data["test_inputs"], data["points"], data["test_values"]
 
-    def error() -> float:
-        distance = np.linalg.norm(model.predict((inputs, points)) - values, axis=1)
-        return float(np.mean(distance / np.linalg.norm(values, axis=1)))
-
     # This is `Model.train` less its logging, with a cosine decay that follows the clock: the
     # schedule then ends exactly when the time does.
-    trace, spent, steps = [], 0.0, 0
-    for stop in seconds * np.arange(1, TRACE_POINTS + 1) / TRACE_POINTS:
-        while spent < stop:
-            clock = time.perf_counter()
-            if decay:
-                rate = learning_rate * np.cos(np.pi / 2 * spent / seconds) ** 2
-                model.opt.param_groups[0]["lr"] = float(rate)
-            batch = (*model.data.train_next_batch(), None)
-            model.train_step(*batch[:3])  # inputs, targets, auxiliary values
-            spent, steps = spent + time.perf_counter() - clock, steps + 1
-        trace.append([spent, error()])
+    clock, steps = time.perf_counter(), 0
+    while (spent := time.perf_counter() - clock) < seconds:
+        if decay:
+            rate = learning_rate * np.cos(np.pi / 2 * spent / seconds) ** 2
+            model.opt.param_groups[0]["lr"] = float(rate)
+        batch = (*model.data.train_next_batch(), None)
+        model.train_step(*batch[:3])  # inputs, targets, auxiliary values
+        steps += 1
+    distance = np.linalg.norm(model.predict((inputs, points)) - values, axis=1)
     calls = timeit.repeat(lambda: model.predict((inputs[:1], points)), number=1, repeat=11)
     return {
-        "error_mean": trace[-1][1],
-        "trace": trace,
+        "error_mean": float(np.mean(distance / np.linalg.norm(values, axis=1))),
         "steps": steps,
         "train_seconds": spent,
         "step_ms": 1e3 * spent / steps,

@@ -1,7 +1,7 @@
 """The job runner of the study and the benchmark, and the file of records that it keeps.
 
 The file is JSON, with a format version and one line for each record. A record is a job's name
-(`part`, `settings`, `seed`, and maybe `kind` or `encoded`), its `config` if it trains one of our
+(`part`, `settings`, `seed`, and maybe `kind` or `seconds`), its `config` if it trains one of our
 models, its `commit` and `machine`, and what it measured.
 """
 
@@ -129,7 +129,7 @@ def run_all(jobs: Iterable[Job], path: Path, total: int | None = None) -> list[s
     failed = []
     path.parent.mkdir(parents=True, exist_ok=True)
     for number, (name, work) in enumerate(jobs, 1):
-        shown = name["settings"] | {k: name[k] for k in ("encoded", "seed") if k in name}
+        shown = name["settings"] | {"seed": name["seed"]}
         label = " ".join([name["part"], *(f"{k}={v}" for k, v in shown.items())])
         print(f"[{number}{f'/{total}' if total else ''}] {label}: ", end="", flush=True)
         if finished(name, path):

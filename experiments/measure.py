@@ -76,10 +76,8 @@ def training(**settings: Any) -> dict[str, Any]:
     config = da.configure(**settings)
     _, result = da.run(config)
     kept = "error_mean error_std train_seconds compile_seconds inference_ms parameters"
-    return {name: result[name] for name in kept.split()} | {
-        "trace": [[result["compile_seconds"] + result["train_seconds"], result["error_mean"]]],
-        "step_ms": 1e3 * result["train_seconds"] / config.steps,
-    }
+    step_ms = 1e3 * result["train_seconds"] / config.steps
+    return {name: result[name] for name in kept.split()} | {"step_ms": step_ms}
 
 
 def resumable(seeds: int = 1, **settings: Any) -> dict[str, Any]:
@@ -97,8 +95,7 @@ def cost(**settings: Any) -> dict[str, Any]:
     trainer = Trainer(config, job.model.problem, job.train)
     seconds = np.median(step_times([trainer])) * config.steps / 1e3
     da.predict(job.model, *job.test[:2])
-    linear = {name: x for name, x in job.yardsticks.items() if name == "least_squares_error"}
-    return {"train_seconds": seconds, "compile_seconds": trainer.compile_seconds} | linear
+    return {"train_seconds": seconds, "compile_seconds": trainer.compile_seconds}
 
 
 def prepare(**settings: Any) -> dict[str, Any]:
@@ -182,10 +179,9 @@ def scaling(variant: int, tenfold: str) -> dict[str, Any]:
 def million_points(pde: str) -> dict[str, Any]:
     """`predict` with an untrained variant 2, compiling included."""
     config = da.configure(pde=pde, train_functions=2)
-    task = da.benchmark(config)
-    model = da.plan(config, None, None).model
+    job = da.plan(config, None, None)
     points, clock = da.unit_grid(1000, 1000), time.perf_counter()
-    da.predict(model, task.train.inputs[:1], points)
+    da.predict(job.model, job.train.inputs[:1], points)
     return {"seconds": time.perf_counter() - clock}
 
 

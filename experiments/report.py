@@ -6,13 +6,12 @@ Those that have no marks are printed. The study's tables are named with their op
 """
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from itertools import product, starmap
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
-import controls
 import jax
 import numpy as np
 import verdicts
@@ -129,67 +128,64 @@ def paper_tables(records: list[Record]) -> dict[str, str]:
     }
 
 
-def least_squares(records: list[Record], pde: str) -> float | None:
-    """It needs no network, so any cell of the problem that has recorded it will do."""
-    runs = find(records, part="cells", pde=pde)
-    return next((r["least_squares_error"] for r in runs if "least_squares_error" in r), None)
+def mean_error(runs: list[Record]) -> str:
+    return short(mean(runs), 1) if runs else "–"
 
 
 def control_tables(records: list[Record]) -> dict[str, str]:
-    def lead(first: list[Record], second: list[Record]) -> str:
-        """In units of 1e-2, over the seeds that both have."""
-        seeds = {r["seed"] for r in first} & {r["seed"] for r in second}
-        if not seeds:
-            return "–"
-        rates = {(r["part"], r["config"]["learning_rate"]) for r in first + second}
-        if len(rates) > len({part for part, _ in rates}):
-            raise ValueError("the file holds a control at two rates: run it with new --results")
-        a, b = (100 * mean([r for r in runs if r["seed"] in seeds]) for runs in (first, second))
-        return f"{a:.3g} ÷ {b:.3g} = {interval(error_ratio(first, second))}"
-
-    leads, integral = [], []
-    for pde, optimizer in product(verdicts.CONTROLLED, verdicts.OPTIMISERS):
-        side = find(records, pde=pde, optimizer=optimizer)
-        ours, papers = (find(side, part="optimiser", **e) for e in (controls.OURS, controls.PAPERS))
-        if second := find(ours, variant=2):
-            linear = least_squares(records, pde)
-            row = [f"`{pde}`", optimizer, lead(find(ours, variant=1), second)]
-            row += [lead(find(papers, variant=1), find(papers, variant=2))]
-            row += [lead(find(side, part="equal time"), second)]
-            row += [f"{linear / mean(second):.2f}" if linear else "–"]
-            leads.append(row)
-        if informed := find(side, part="integral"):
-            integral.append(
-                [optimizer, *(lead(cell(side, pde, "data", v), informed) for v in (2, 5))]
-            )
-
-    groups = defaultdict(list)
-    for r in records:
-        if "encoded" in r:
-            groups[r["part"], flags(r["settings"]), r["encoded"]].append(r)
-    head = "Problem | Optimiser | Our encoding | The paper's | In equal time | Least squares ÷ 2"
+    """The default beside the tuned variant 1 and least squares, which needs no network."""
+    default = find(records, optimizer=da.Config.optimizer)
+    headline, baseline, beyond = [], [], []
+    for pde, loss in PAIRS:
+        tuned = cell(records, pde, loss, 1, part="baseline")
+        cells = {v: cell(default, pde, loss, v) for v in da.VARIANTS}
+        linear = find(records, part="no network", pde=pde) if loss == "data" else []
+        lead = error_ratio(tuned, cells[2])
+        row = [f"`{pde}`", loss, *map(mean_error, [*cells.values(), tuned])]
+        row += [f"{lead[0]:.1f}×" if lead else "–"]
+        headline.append([*row, short(linear[0]["beyond"]["usual"], 1) if linear else "–"])
+        if tuned:
+            trials = len(find(records, part="baseline search", pde=pde, loss=loss))
+            baseline.append([flags(needed(tuned[0])), trials, error(tuned), interval(lead)])
+        models = [*(find(records, part="beyond", pde=pde, variant=v) for v in (1, 2, 5)), linear]
+        for kind in linear[0]["beyond"] if linear else ():
+            errors = ([run["beyond"][kind] for run in runs] for runs in models)
+            means = (short(np.mean(each), 1) if each else "–" for each in errors)
+            beyond.append([f"`{pde}`", kind, *means])
+    head = "Problem | Loss | Variant 1 | 2 | 3 | 4 | 5 | 1, tuned | Lead of 2 | Least squares"
     return {
-        "controls": table(head, leads),
-        "integral": table("Optimiser | Variant 2 ÷ 2 with Φ | Variant 5 ÷ 2 with Φ", integral),
-        "every_control": table(
-            "Control | Flags | Encoding on | Error",
-            ([*name, error(runs)] for name, runs in groups.items()),
-        ),
+        "headline": table(head, headline),
+        "baseline": table("Flags | Trials | Error | ÷ variant 2's (95% interval)", baseline),
+        "beyond": table("Problem | Inputs | 1, tuned | 2 | 5 | Least squares", beyond),
     }
 
 
-def headline(records: list[Record], optimizer: str) -> str:
-    """The README's table: one optimiser's means, variant 2 as it comes, and least squares."""
-    own, default = (find(records, optimizer=name) for name in (optimizer, da.Config.optimizer))
+def needed(run: Record) -> Record:
+    """The run's settings, less those that the preset gives anyway."""
+    chosen = {name: run["settings"][name] for name in ("pde", "loss", "variant", "optimizer")}
+    preset = da.configure(**chosen)
+    return chosen | {k: v for k, v in run["settings"].items() if v != getattr(preset, k)}
 
-    def row(pde: str, loss: str) -> list[str]:
-        cells = [*(cell(own, pde, loss, v) for v in da.VARIANTS), cell(default, pde, loss, 2)]
-        errors = [mean(runs) if runs else None for runs in cells]
-        errors += [least_squares(records, pde) if loss == "data" else None]
-        return [f"`{pde}`", loss, *(short(e, 1) if e else "–" for e in errors)]
 
-    head = "Problem | Loss | Variant 1 | 2 | 3 | 4 | 5 | 2, with the finish | Least squares"
-    return table(head, starmap(row, PAIRS))
+def draw_widths(records: list[Record]) -> Any:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    for axes, pde in zip(figure.subplots(1, 3, sharey=True), da.BENCHMARKS, strict=True):
+        own = find(records, pde=pde, seed=0)
+        for r in find(own, part="no network"):
+            axes.loglog(r["widths"], r["floors"], "k--", label="floor of a dot product")
+        ours = cell(find(own, optimizer=da.Config.optimizer), pde, "data", 2)
+        for v, runs in (1, cell(own, pde, "data", 1, part="baseline")), (2, ours):
+            runs = runs + find(own, part="widths", variant=v)
+            line = np.array(sorted((r["config"]["width"], r["error_mean"]) for r in runs))
+            axes.loglog(*line.reshape(-1, 2).T, "o-", label=f"variant {v}" + ", tuned" * (v == 1))
+        axes.set(title=pde, xlabel="width p", ylim=(1e-5, 1), ylabel="mean relative L2 error")
+        axes.set_xticks(ticks := [4, 8, 16, 32, 64, 128, 256], map(str, ticks))
+        axes.minorticks_off()
+        axes.label_outer()
+    axes.legend(loc="lower left")
+    return figure
 
 
 def judgement(checks: list[Check]) -> str:
@@ -220,7 +216,6 @@ def study_tables(records: list[Record]) -> dict[str, str]:
             continue
         checks = verdicts.study_checks(own)
         made = paper_tables(own)
-        made["headline"] = headline(records, optimizer)
         made |= {"checks": checks_table(checks), "claims": claims_table(checks)}
         tables |= {f"{name}, {optimizer}": rows for name, rows in made.items()}
     return tables
@@ -236,6 +231,8 @@ def check_study(records: list[Record]) -> None:
 def write_study(records: list[Record], docs: Path) -> None:
     check_study(records)
     publish(study_tables(records), docs)
+    if find(records, part="widths"):
+        draw_widths(records).savefig(docs / "figures/widths.png", dpi=110)
 
 
 # The paper preset -----------------------------------------------------------------------------
@@ -296,107 +293,36 @@ def write_paper(records: list[Record], docs: Path) -> None:
 
 # The benchmark --------------------------------------------------------------------------------
 
-COSTS = "Error | Training s | Step ms | Compile s | Inference ms | Peak GB"
-COSTS_OF_A_RUN = "train_seconds", "compile_seconds", "peak_gb"
-
-
-def costs(r: Record) -> list[str]:
-    times = f"{r['train_seconds']:.0f}", f"{r['step_ms']:.1f}", f"{r['compile_seconds']:.0f}"
-    return [short(r["error_mean"]), *times, f"{r['inference_ms']:.1f}", f"{r['peak_gb']:.1f}"]
-
-
-def label(r: Record) -> str:
-    s = r["settings"]
-    if r["kind"] == "training":
-        return f"Variant {s['variant']}"
-    schedule = "cosine from" if s["decay"] else "constant"
-    return f"DeepXDE, {s['activation']}, {schedule} {s['learning_rate']:g}"
+UNTIMED = "long", "departures", "labels"  # these parts may share the machine
+MEASURED = "error_mean train_seconds compile_seconds step_ms inference_ms peak_gb seconds"
+MEASURED += " data_ms physics_ms ratio"
 
 
 def benchmark_tables(records: list[Record]) -> dict[str, str]:
-    def search_row(loss: str, activation: str) -> list[object]:
-        runs = find(records, part="search", loss=loss, activation=activation, decay=True)
-        return [loss, activation, *(short(r["error_mean"]) for r in sorted(runs, key=rate))]
+    """One for each part: a row for each record, and a column for each thing that it measured."""
 
-    def rate(r: Record) -> float:
-        return r["settings"]["learning_rate"]
+    def label(r: Record) -> str:
+        if r["kind"] == "deepxde":
+            schedule = "cosine from" if r["settings"]["decay"] else "constant"
+            return "DeepXDE, {loss}, {activation}, {0} {learning_rate:g}".format(
+                schedule, **r["settings"]
+            )
+        return flags(r["settings"])
 
-    def step_row(r: Record) -> list[object]:
-        times = (f"{r[name]:.1f}" for name in ("data_ms", "physics_ms", "ratio"))
-        return [f"`{r['settings']['pde']}`", "{} × {}".format(*r["batch"]), *times]
+    def entry(r: Record, name: str) -> str:
+        return "–" if name not in r else short(r[name]) if "error" in name else f"{r[name]:.1f}"
 
-    def flags_row(r: Record) -> list[object]:
-        return [flags(r["settings"]), short(r["error_mean"])]
-
-    def scaling_row(variant: int) -> list[object]:
-        runs = find(records, part="scaling", variant=variant)
-        return [variant, *(f"{r['step_ms']:.1f} ms, {r['peak_gb']:.1f} GB" for r in runs)]
-
-    searched = find(records, part="search", decay=True)
-    networks = dict.fromkeys((r["settings"]["loss"], r["settings"]["activation"]) for r in searched)
-    scaling = find(records, part="scaling")
-    variants = sorted({r["settings"]["variant"] for r in scaling if r["kind"] == "scaling"})
-    return {
-        "presets": table(
-            "Flags | Training s | Compile s | Peak GB",
-            ([flags(r["settings"]), *(f"{r[k]:.1f}" for k in COSTS_OF_A_RUN)]
-             for r in find(records, kind="cost")),
-        ),
-        "forms": table(
-            "Problem | Loss | A step with `one_head` ÷ with `one_head_fast`",
-            ([f"`{r['settings']['pde']}`", r["settings"]["loss"], f"{r['ratio']:.2f}"]
-             for r in find(records, kind="attention_forms")),
-        ),
-        "peer": table(
-            f"Loss | Model | {COSTS}",
-            ([r["settings"]["loss"], label(r), *costs(r)] for r in find(records, part="peer")),
-        ),
-        "search": table(
-            "Loss | Activation | " + " | ".join(f"{x:g}" for x in sorted(set(map(rate, searched)))),
-            (search_row(*network) for network in networks),
-        ),
-        "steps": table(
-            "Problem | Functions × points | Data step ms | Physics step ms | Ratio",
-            map(step_row, find(records, part="steps")),
-        ),
-        "scaling": table(
-            "Variant | The preset | 10 × functions | 10 × points | 10 × sensors",
-            map(scaling_row, variants),
-        ),
-        "million": table(
-            "Problem | Seconds | Peak GB",
-            ([f"`{r['settings']['pde']}`", f"{r['seconds']:.1f}", f"{r['peak_gb']:.1f}"]
-             for r in scaling if r["kind"] == "million_points"),
-        ),
-        "others": table(
-            "Flags | Error",
-            map(flags_row, find(records, part="long") + find(records, part="labels")),
-        ),
-        "departures": table("Flags | Error", map(flags_row, find(records, part="departures"))),
-    }  # fmt: skip
-
-
-def draw_benchmark(records: list[Record]) -> Any:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 4.8), layout="constrained")
-    panels = figure.subplots(1, 2, sharey=True)
-    for axes, loss in zip(panels, ("data", "physics"), strict=True):
-        for r in find(records, part="peer", loss=loss):
-            style = "o-" if r["kind"] == "training" else "x--"
-            axes.plot(*zip(*r["trace"], strict=True), style, ms=4, label=label(r))
-        axes.set(title=f"dr, {loss} loss", xlabel="seconds, with compiling", yscale="log")
-        axes.set_xlim(left=0)
-        axes.grid(alpha=0.3)
-        axes.legend(fontsize="small", loc="upper center", bbox_to_anchor=(0.5, -0.18))
-    panels[0].set_ylabel("mean relative L2 error, held out")
-    return figure
+    tables = {}
+    for part in dict.fromkeys(r["part"] for r in records):
+        runs = find(records, part=part)
+        names = [name for name in MEASURED.split() if any(r.get(name) for r in runs)]
+        names = names[:1] if part in UNTIMED else names
+        rows = ([label(r), *(entry(r, name) for name in names)] for r in runs)
+        tables[part] = table(" | ".join(["Run", *names]).replace("_", " "), rows)
+    return tables
 
 
 def write_benchmark(records: list[Record], docs: Path) -> None:
     if not records:
         raise ValueError("the file has no results: run a part first, or check --results")
-    tables = benchmark_tables(records)
-    publish({name: rows for name, rows in tables.items() if rows != NOT_RUN}, docs)
-    if find(records, part="peer"):
-        draw_benchmark(records).savefig(docs / "figures/benchmark.png")
+    publish(benchmark_tables(records), docs)

@@ -5,7 +5,7 @@ python experiments/study.py --minutes 60      the same, but stop in time: for a 
 python experiments/study.py --rehearse        with --preset paper: cut it down to fit a CPU
 python experiments/study.py --list            print those commands, to run them elsewhere
 python experiments/study.py --times           time each cell briefly, on an idle machine
-python experiments/study.py --controls        experiments that the paper lacks
+python experiments/study.py --controls        a tuned variant 1, other widths, and other inputs
 python experiments/study.py --report          write the tables, verdicts and figures
 """
 
@@ -17,22 +17,24 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))  # to run in a clone, uninstalled
 
+import baseline
 import controls
 import jobs
 import numpy as np
 import report
 from jobs import Job, Record, find, read, scores
-from verdicts import CONTROLLED, DEPTHS, MODELS, OPTIMISERS, PAIRS
+from verdicts import DEPTHS, MODELS, PAIRS
 
 import deeponet_attention as da
 from deeponet_support.flags import flag
@@ -95,7 +97,7 @@ def preparing(settings: Record | None, out: Path, deadline: float) -> Iterator[d
 
 
 def train(
-    settings: Record, seed: int, out: Path, deadline: float | None, following: Record | None
+    settings: Record, seed: int, out: Path, deadline: float | None = None, following: Any = None
 ) -> Record:
     """The main file resumes an unfinished run, and reuses a finished one."""
     place = folder(out, settings, seed)
@@ -144,19 +146,44 @@ def named(part: str, settings: Record, seed: int) -> Record:
     return dict(part=part, settings=settings, seed=seed, config=asdict(da.configure(**settings)))
 
 
+def trained(part: str, settings: Record, seed: int, out: Path) -> Job:
+    return named(part, settings, seed), partial(train, settings, seed, out)
+
+
+def baseline_jobs(side: Record, flags: argparse.Namespace) -> Generator[Job, None, Record]:
+    """Search variant 1's flags, give it variant 2's time, and train both. Returns its flags."""
+    best = yield from baseline.search(side["pde"], side["loss"], lambda: read(flags.results))
+    timing = dict(part="baseline time", settings=best, seed=0)
+    yield timing, partial(baseline.equal_time, 9, **best)
+    if not (timed := find(read(flags.results), **timing)):
+        raise ValueError("variant 1 could not be timed beside variant 2")
+    best = best | {"steps": timed[0]["steps"]}
+    for seed in flags.seeds:
+        yield trained("baseline", best, seed, flags.out)
+        yield trained("cells", side, seed, flags.out)
+    return best
+
+
+def beyond(settings: Record, seed: int, out: Path) -> Record:
+    train(settings, seed, out)
+    return controls.of_checkpoint(folder(out, settings, seed) / f"seed{seed}.npz")
+
+
 def control_jobs(flags: argparse.Namespace) -> Iterator[Job]:
-    shared = {k: v for k, v in cells(flags)[0].items() if k in SHARED}
-    problems = [pde for pde in CONTROLLED if pde in flags.pde]
-    if not problems:
-        raise ValueError("the controls are for --pde dr and burgers")
-    for pde, optimizer in product(problems, [flags.optimizer] if flags.optimizer else OPTIMISERS):
-        side = shared | dict(pde=pde, optimizer=optimizer)
-        for name in controls.plan(side, flags.seeds, lambda: read(flags.results)):
-            out = flags.out / name["part"] / name["encoded"]
-            place = folder(out, name["settings"], name["seed"])
-            same = controls.twin(name, read(flags.results))
-            name |= named(name["part"], name["settings"], name["seed"])
-            yield name, same.copy if same else partial(controls.train, name, place)
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # its runs share the card
+    for side in cells(flags):
+        if (side["variant"], side["depth"]) != (2, 1):
+            continue
+        tuned = yield from baseline_jobs(side, flags)
+        if side["loss"] != "data":
+            continue
+        name = dict(part="no network", settings=dict(pde=side["pde"], preset="cpu"), seed=0)
+        yield name, partial(controls.without_a_network, side["pde"])
+        for model, width in product([tuned, side], controls.WIDTHS):
+            if width != da.configure(**model).width:
+                yield trained("widths", model | {"width": width}, 0, flags.out)
+        for model, seed in product([tuned, side, side | {"variant": 5}], flags.seeds):
+            yield named("beyond", model, seed), partial(beyond, model, seed, flags.out)
 
 
 def plan(flags: argparse.Namespace) -> Iterator[Job]:
@@ -177,10 +204,8 @@ def plan(flags: argparse.Namespace) -> Iterator[Job]:
         for i, name in enumerate(names):
             left = (n["settings"] for n in names[i + 1 :] if not jobs.finished(n, flags.results))
             following = next(left, None) if deadline else None
-            yield (
-                name,
-                partial(train, name["settings"], name["seed"], flags.out, deadline, following),
-            )
+            work = partial(train, name["settings"], name["seed"], flags.out, deadline, following)
+            yield name, work
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -197,7 +222,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         add(f"--{name}", nargs="+", type=type(every[0]), choices=every, default=every)
     add("--preset", choices=list(da.PRESETS), default="cpu")
     add("--rehearse", action="store_true", help="with --preset paper: small batches, few steps")
-    add("--optimizer", help="in place of the preset's; with --controls, in place of all three")
+    add("--optimizer", help="in place of the preset's")
     add("--seeds", nargs="+", type=int, default=[0])
     add("--steps", type=int, help="in place of the preset's, for a trial")
     add("--out", type=Path, default=Path("runs/study"), help="default: runs/study")
@@ -216,6 +241,10 @@ def main(argv: list[str] | None = None) -> int:
             raise ValueError("no cell fits: depths above 1 belong to --pde dr --variant 2")
         if flags.rehearse and (flags.preset != "paper" or flags.times or flags.controls):
             raise ValueError("--rehearse needs --preset paper, and neither --times nor --controls")
+        if flags.controls and (flags.preset != "cpu" or flags.steps or flags.optimizer):
+            raise ValueError("--controls is about the default: drop --preset, --steps, --optimizer")
+        if flags.controls and (2 not in flags.variant or 1 not in flags.depth):
+            raise ValueError("--controls needs variant 2 at depth 1: drop --variant and --depth")
         if flags.minutes is not None and not 0 < flags.minutes <= 10**6:
             raise ValueError(f"--minutes must be above 0 and at most 10^6, not {flags.minutes}")
         if flags.report:
