@@ -20,9 +20,9 @@ from deeponet_support.settings import acting
 SHORT = 20  # seconds
 GAIN = 1.03  # a change is kept if it lowers the error by this factor
 # A move sets a word, or multiplies a number. It is repeated for as long as it gains.
-FINISH: list[Record] = [dict(finish_share=2), dict(finish_functions=2), dict(damping=10)]
 BOTH_WAYS: list[Record] = [dict(width=2), dict(layers=1.3), dict(functions=4, points=1 / 4)]
-BOTH_WAYS += [dict(functions=3), dict(learning_rate=2), dict(condition_weight=3), *FINISH]
+BOTH_WAYS += [dict(functions=3), dict(learning_rate=2), dict(condition_weight=3)]
+BOTH_WAYS += [dict(finish_share=2), dict(finish_functions=2), dict(damping=10)]
 WORDS: list[Record] = [dict(init="balanced"), dict(optimizer="muon"), dict(optimizer="adam")]
 LONGER: list[Record] = [dict(width=1.5), dict(functions=2), dict(learning_rate=0.5)]
 SEARCHED = "optimizer width layers functions points learning_rate init condition_weight boundary"
@@ -68,17 +68,17 @@ def search(pde: str, loss: str, done: Callable[[], list]) -> Generator[Job, None
                     break
 
     ours = da.configure(pde=pde, loss=loss)
-    best: Record = dict(pde=pde, loss=loss, preset="cpu", variant=1)
-    best |= {name: getattr(ours, name) for name in SEARCHED.split()}
-    wide = best | dict(width=64, functions=32, points=8, learning_rate=4e-3)
-    for optimizer in "muon", "adam":
-        yield from kept(wide | dict(optimizer=optimizer), SHORT)
+    start: Record = dict(pde=pde, loss=loss, preset="cpu", variant=1)
+    start |= {name: getattr(ours, name) for name in SEARCHED.split()}
+    best = start | dict(optimizer="muon", width=64, functions=32, points=8, learning_rate=4e-3)
+    yield from kept(best | dict(optimizer="adam"), SHORT)
     yield from follow(BOTH_WAYS, [1, -1], SHORT)
     yield from follow(WORDS, [1], SHORT)
-    if best["optimizer"] != "gauss-newton":  # a short trial leaves a finish too few steps
-        for share in 0.02, 0.1:
-            yield from kept(best | dict(optimizer="gauss-newton", finish_share=share), None)
-        yield from follow(FINISH, [1, -1], None)
+    yield from kept(best | dict(optimizer="gauss-newton", finish_share=0.02), None)
+    if (yield from error(start, SHORT)) < math.inf:  # a second climb, from variant 2's settings
+        first, best = best, start
+        yield from follow(BOTH_WAYS, [1, -1], SHORT)
+        yield from kept(first, None)
     yield from follow(LONGER, [1], None)
     return acting(best)
 
