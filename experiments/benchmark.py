@@ -43,8 +43,6 @@ DEPARTURES: list[Record] = [
     dict(pde="burgers", loss="physics", steps=10_000, condition_weight=1, optimizer="muon"),
     dict(pde="burgers", loss="physics", steps=10_000, optimizer="muon"),
 ]
-SOFT_BOUNDARY: Record = dict(pde="poisson", loss="physics", boundary="soft", condition_weight=4)
-SOFT_BOUNDARY |= dict(steps=3200, finish_share=0.45)
 LABELS: list[Record] = [  # 20 solutions beside the physics loss, and alone
     dict(pde="burgers", loss="both", labelled=20),
     dict(pde="burgers", loss="data", train_functions=20),
@@ -54,9 +52,8 @@ LABELS: list[Record] = [  # 20 solutions beside the physics loss, and alone
 def plan(part: str, done: Callable[[], list[Record]]) -> Iterator[Measurement]:
     """The measurements of one part. Some depend on those `done` before them."""
     cells: list[Record] = [dict(pde=pde, loss=loss) for pde, loss in PAIRS]
-    deep = cells[0] | dict(depth=4)
     if part == "presets":
-        yield from (("cost", cell) for cell in [*cells, deep])
+        yield from (("training", cell) for cell in [*cells, cells[0] | dict(depth=4)])
     if part == "times":
         yield from (("attention_forms", cell) for cell in (cells[0], cells[-1]))
     if part == "steps":
@@ -70,7 +67,6 @@ def plan(part: str, done: Callable[[], list[Record]]) -> Iterator[Measurement]:
         yield from (("resumable", settings) for settings in LONG)
     if part == "departures":
         yield from (("training", settings) for settings in DEPARTURES)
-        yield "resumable", SOFT_BOUNDARY | dict(seeds=3)
     if part == "labels":
         yield from (("resumable", settings | dict(seeds=3)) for settings in LABELS)
     if part == "search":  # DeepXDE's, on the validation functions
@@ -78,11 +74,8 @@ def plan(part: str, done: Callable[[], list[Record]]) -> Iterator[Measurement]:
             tried = dict(loss=loss, activation=activation, seconds=45)
             for rate in 5e-4, 1e-3, 2e-3, 4e-3, 8e-3:
                 yield "deepxde", tried | dict(learning_rate=rate, decay=True)
-            if activation in PUBLISHED_RATES:
-                yield (
-                    "deepxde",
-                    tried | dict(learning_rate=PUBLISHED_RATES[activation], decay=False),
-                )
+            if published := PUBLISHED_RATES.get(activation):
+                yield "deepxde", tried | dict(learning_rate=published, decay=False)
     if part == "peer":
         for loss in "data", "physics":
             yield from peer_plan(loss, done)
@@ -117,7 +110,7 @@ def part_jobs(part: str, flags: argparse.Namespace, data: Path) -> Iterator[Job]
         raise ValueError(f"`{part}` was begun on another machine or versions: change --results")
     for kind, settings in plan(part, lambda: read(flags.results)):
         name: Record = dict(part=part, kind=kind, settings=settings, seed=0)
-        if kind in ("training", "resumable", "cost"):
+        if kind in ("training", "resumable"):
             chosen = {k: v for k, v in settings.items() if k != "seeds"}
             name["config"] = asdict(da.configure(**chosen))
         if kind != "deepxde":

@@ -36,10 +36,8 @@ class Trainer:
         self.state, switch = progress.on_device(state), da.descent_steps(config)
         self.loop = da.loop(config, data, key)
         self.phases = [p for p in (range(switch), range(switch, config.steps)) if p]
-        clock = time.perf_counter()
         for compiling in progress.warm_up(self.loop, self.state, 0).values():
             compiling.result()
-        self.compile_seconds = time.perf_counter() - clock
 
     @host.one_lapack_thread()
     def step_ms(self, phase: range, stretches: int) -> float:
@@ -83,19 +81,8 @@ def training(**settings: Any) -> dict[str, Any]:
 def resumable(seeds: int = 1, **settings: Any) -> dict[str, Any]:
     """Untimed runs, as the command line makes them: their checkpoints are under runs/."""
     result = da.run_seeds(da.configure(**settings), range(seeds))
-    kept = "parameters", "error_mean", "error_std", "least_squares_error"
     by_seed = [entry["error_mean"] for entry in result["runs"]]
-    return {name: result[name] for name in kept if name in result} | {"seed_errors": by_seed}
-
-
-def cost(**settings: Any) -> dict[str, Any]:
-    """All that a run does, but for only a few of its steps: enough for its time and memory."""
-    config = da.configure(**settings)
-    job = da.plan(config, None, None)
-    trainer = Trainer(config, job.model.problem, job.train)
-    seconds = np.median(step_times([trainer])) * config.steps / 1e3
-    da.predict(job.model, *job.test[:2])
-    return {"train_seconds": seconds, "compile_seconds": trainer.compile_seconds}
+    return {"error_mean": result["error_mean"], "seed_errors": by_seed}
 
 
 def prepare(**settings: Any) -> dict[str, Any]:
@@ -155,14 +142,8 @@ def cell_times(cells: list[dict[str, Any]]) -> dict[str, Any]:
 
 def step_ratio(pde: str) -> dict[str, Any]:
     settings = dict(pde=pde, loss="physics", optimizer="muon")
-    config = da.configure(**settings)
     (timed,) = cell_times([settings])["cells"]
-    return {
-        "batch": [config.functions, config.points],
-        "data_ms": float(np.median(timed["data_step_ms"])),
-        "physics_ms": float(np.median(timed["step_ms"])),
-        "ratio": float(np.median(np.divide(timed["step_ms"], timed["data_step_ms"]))),
-    }
+    return {"ratio": float(np.median(np.divide(timed["step_ms"], timed["data_step_ms"])))}
 
 
 def scaling(variant: int, tenfold: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ Those that have no marks are printed. The study's tables are named with their op
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from itertools import starmap
+from itertools import product, starmap
 from pathlib import Path
 from typing import Any
 
@@ -248,42 +248,28 @@ QUOTED = {  # of variant 2 on dr, by loss and depth; the paper's other errors ar
 
 
 def paper_preset_tables(records: list[Record]) -> dict[str, str]:
-    rehearsed, whole = [], []
-    for pde, loss in PAIRS:
-        if found := find(records, part="rehearsal", pde=pde, loss=loss):
-            batch = "{functions} × {points} × {steps}".format(**found[0]["config"])
-            cells = [find(found, variant=v, depth=depth) for v, depth in MODELS]
-            errors = [f"{mean(runs):.3f}" if runs else "–" for runs in cells]
-            trivial = f"{mean(found, 'mean_solution_error'):.2f}"
-            rehearsed.append([f"`{pde}`", loss, batch, *errors, trivial])
-        for v, depth in MODELS:
-            if runs := cell(records, pde, loss, v, depth):
-                quoted = QUOTED.get((loss, depth), "–") if (pde, v) == ("dr", 2) else "–"
-                lead = error_ratio(cell(records, pde, loss, 1), runs) if v > 1 else None
-                cards = ", ".join(sorted({run["device"] for run in runs}))
-                ours = f"{short(mean(runs))} ({len(runs)})"
-                cost = f"{mean(runs, 'train_seconds'):.0f} s, {cards}"
-                whole.append([f"`{pde}`", loss, v, depth, ours, quoted, interval(lead), cost])
-    timed = find(records, part="times")
-    checks = [check for check in verdicts.study_checks(records) if check.claim in (7, 8)]
-    return {
-        "table5, paper": paper_tables(timed)["table5"] if timed else NOT_RUN,
-        "costs, paper": checks_table(checks),
-        "rehearsal": table(
-            "Problem | Loss | Functions × points × steps | Variant 1 | 2 | 3 | 4 | 5 | "
-            "2, depth 2 | depth 4 | depth 8 | Mean solution",
-            rehearsed,
-        ),
-        "whole": table(
-            "Problem | Loss | Variant | Depth | Error (seeds) | The paper's | Variant 1 ÷ this | "
-            "Training",
-            whole,
-        ),
-    }
+    whole = []
+    for (pde, loss), (v, depth) in product(PAIRS, MODELS):
+        if runs := cell(records, pde, loss, v, depth):
+            quoted = QUOTED.get((loss, depth), "–") if (pde, v) == ("dr", 2) else "–"
+            lead = error_ratio(cell(records, pde, loss, 1), runs) if v > 1 else None
+            cards = ", ".join(sorted({run["device"] for run in runs}))
+            ours = f"{short(mean(runs))} ({len(runs)})"
+            cost = f"{mean(runs, 'train_seconds'):.0f} s, {cards}"
+            whole.append([f"`{pde}`", loss, v, depth, ours, quoted, interval(lead), cost])
+    head = "Problem | Loss | Variant | Depth | Error (seeds) | The paper's | Variant 1 ÷ this"
+    tables = {"whole": table(f"{head} | Training", whole)}
+    if timed := find(records, part="times"):
+        costs = [check for check in verdicts.study_checks(timed) if check.claim in (7, 8)]
+        tables["table5, paper"] = paper_tables(timed)["table5"]
+        tables["costs, paper"] = checks_table(costs)
+    if rehearsed := [r | {"part": "cells"} for r in find(records, part="rehearsal")]:
+        tables["rehearsal"] = "\n".join(paper_tables(rehearsed)[t] for t in ("table3", "table4"))
+    return tables
 
 
 def write_paper(records: list[Record], docs: Path) -> None:
-    """A file of whole cells alone leaves the rehearsal's table as it is, and the other way too."""
+    """A table that the file has no records for is left as it is."""
     check_study(records)
     if any(r["config"]["optimizer"] != "adam" for r in find(records, part="cells")):
         raise ValueError("the file holds cells made with --optimizer, which are not the paper's")
@@ -294,20 +280,17 @@ def write_paper(records: list[Record], docs: Path) -> None:
 # The benchmark --------------------------------------------------------------------------------
 
 UNTIMED = "long", "departures", "labels"  # these parts may share the machine
-MEASURED = "error_mean train_seconds compile_seconds step_ms inference_ms peak_gb seconds"
-MEASURED += " data_ms physics_ms ratio"
+MEASURED = "error_mean train_seconds compile_seconds step_ms inference_ms peak_gb seconds ratio"
 
 
 def benchmark_tables(records: list[Record]) -> dict[str, str]:
     """One for each part: a row for each record, and a column for each thing that it measured."""
 
     def label(r: Record) -> str:
-        if r["kind"] == "deepxde":
-            schedule = "cosine from" if r["settings"]["decay"] else "constant"
-            return "DeepXDE, {loss}, {activation}, {0} {learning_rate:g}".format(
-                schedule, **r["settings"]
-            )
-        return flags(r["settings"])
+        if r["kind"] != "deepxde":
+            return flags(r["settings"])
+        schedule = "cosine from" if r["settings"]["decay"] else "constant"
+        return "DeepXDE, {loss}, {activation}, {} {learning_rate}".format(schedule, **r["settings"])
 
     def entry(r: Record, name: str) -> str:
         return "–" if name not in r else short(r[name]) if "error" in name else f"{r[name]:.1f}"

@@ -115,7 +115,7 @@ def train(
         history = np.sum([saved[k] for k in saved if k.startswith("state/history/")], axis=0)
     fifths = np.array_split(history, min(5, len(history)))
     losses = [float(f"{part.mean():.3g}") for part in fifths]  # a stall or a blow-up shows here
-    kept = "mean_solution_error", "least_squares_error", "finish"
+    kept = "mean_solution_error", "finish"
     return scores(run) | {name: run[name] for name in kept if name in run} | {"losses": losses}
 
 

@@ -21,18 +21,11 @@ ELSEWHERE = json.dumps({"format": 1, "records": [dict(part="steps", settings={},
 RECORDS = jobs.read(benchmark.HERE / "benchmark.json")
 
 
-def test_a_traced_run_ends_on_the_error_of_a_plain_one(tmp_path, monkeypatch, capsys):
+def test_a_timed_run_ends_on_the_error_of_a_plain_one(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    traced, plain = measure.training(**TINY), measure.resumable(**TINY)
+    timed, plain = measure.training(**TINY), measure.resumable(**TINY)
     assert measure.resumable(**TINY) == plain and "already finished" in capsys.readouterr().out
-    assert traced["error_mean"] == traced["trace"][-1][1] == plain["error_mean"]
-    assert traced["trace"][-1][0] == traced["compile_seconds"] + traced["train_seconds"]
-
-
-def test_the_cost_of_a_run_comes_from_a_few_of_its_steps(monkeypatch):
-    monkeypatch.setattr(measure, "ROUNDS", 1)
-    cost = measure.cost(**TINY | dict(steps=10**6, optimizer="gauss-newton", finish_functions=2))
-    assert cost["train_seconds"] > 0 and 0 < cost["least_squares_error"] < 2
+    assert timed["error_mean"] == plain["error_mean"]
 
 
 def test_peak_memory_is_that_of_the_new_process():

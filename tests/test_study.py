@@ -1,13 +1,10 @@
 """The study runs the right commands, judges made-up results rightly, and agrees with the docs."""
 
-import itertools
 import json
 import shlex
 import time
 from dataclasses import asdict
-from functools import partial
 
-import controls
 import jax
 import jobs
 import measure
@@ -122,7 +119,6 @@ def test_a_prepared_cell_finds_its_steps_compiled(tmp_path, monkeypatch):
 def made_up(error, part="cells", seed=0, **settings):
     errors = error * np.linspace(0.1, 1.9, 200) * np.random.default_rng(seed).uniform(0.99, 1.01)
     scores = dict(errors=errors.tolist(), error_mean=errors.mean(), error_std=errors.std())
-    scores["least_squares_error"] = 1.0
     return dict(
         part=part, seed=seed, settings=settings, config=asdict(da.configure(**settings)), **scores
     )
@@ -190,47 +186,6 @@ def test_an_interval_from_three_seeds_holds_the_truth_95_times_in_100():
     assert 0.92 < np.mean([low < 1 < high for low, high in intervals]) < 0.98
 
 
-def test_the_controls_share_one_rate_and_equal_the_time(tmp_path, monkeypatch):
-    counter = itertools.count()  # no two runs end alike
-
-    def train(name, folder):  # variant 1 leans to a higher rate than variant 2 insists on
-        config = da.configure(**name["settings"])
-        best = 4e-3 if config.encoding == "tuned" else 2e-3
-        miss = abs(np.log(config.learning_rate / best / (2 if config.variant == 1 else 1)))
-        run = made_up(20 + config.variant * miss + next(counter) / 1e4)
-        return {key: run[key] for key in ("errors", "error_mean", "error_std")}
-
-    monkeypatch.setattr(controls, "train", train)
-    command, path = ["--controls", "--out", str(tmp_path)], tmp_path / "study.json"
-    assert study.main(command) == 2  # no times yet
-    times = [
-        made_up(0, "times", pde=pde, optimizer=optimizer, variant=v)
-        | dict(step_ms=[v * v], inference_ms=1, device="cpu")
-        for pde in ("dr", "burgers")
-        for optimizer in ("adam", "gauss-newton")
-        for v in (1, 2)
-    ]
-    jobs.write(path, as_in_the_paper() + times)
-    assert study.main(command) == 0 and study.main([*command, "--pde", "poisson"]) == 2
-    records = read(path)
-    adam = [r["config"] for r in study.find(records, part="optimiser", optimizer="adam")]
-    rates = {(c["encoding"], c["init"], c["learning_rate"]) for c in adam}
-    assert len(adam) == 8 and rates == {("tuned", "plain", 4e-3), ("aligned", "balanced", 2e-3)}
-    longer = study.find(records, part="equal time", pde="dr")
-    assert [r["config"]["steps"] for r in longer] == [4 * 22_000, 3.6 * 22_000, 4 * 3000]
-    assert longer[0]["config"]["learning_rate"] == 8e-3  # the long run's own best
-    # Where a control is one of the study's cells, it takes that cell's results.
-    cell_errors = [r["errors"] for r in study.find(records, part="cells")]
-    reused = [r for r in records if "encoded" in r and r["errors"] in cell_errors]
-    assert sorted(r["part"] for r in reused) == ["encoding"] + ["optimiser"] * 4
-    assert {(r["config"]["optimizer"], r["encoded"]) for r in reused} == {("muon", "both")}
-    leads = report.study_tables(records)["controls"]
-    assert len(leads.splitlines()) == 2 + 6 and "–" not in leads
-    stale = made_up(1, "optimiser", optimizer="adam", learning_rate=8e-3)
-    with pytest.raises(ValueError, match="two rates"):
-        report.study_tables([*records, stale])
-
-
 def test_each_optimiser_has_tables_of_its_own():
     muon = as_in_the_paper()
     alone = report.study_tables(muon)
@@ -241,26 +196,6 @@ def test_each_optimiser_has_tables_of_its_own():
     assert alone.items() <= mixed.items() and report.error(finish) in mixed["table3, gauss-newton"]
     page = "<!-- table3, muon -->\nkept\n<!-- end -->"
     assert report.fill(page, report.study_tables(finish)) == page
-
-
-def test_a_control_drops_the_encodings_that_it_names_and_searches_apart():
-    config = da.configure(loss="physics", train_functions=2)
-
-    task = partial(controls.make_task, config)
-
-    for encoded, kept in dict(none=[0, 0], tokens=[2, 0], query=[0, 2], both=[2, 2]).items():
-        problem = task("encoding", encoded).problem
-        assert [len(problem.token_encoding), len(problem.query_encoding)] == kept
-    assert not np.allclose(
-        task("search", "both").test.inputs, task("optimiser", "both").test.inputs
-    )
-
-
-def test_the_integral_control_adds_the_running_integral_and_keeps_the_rest():
-    y = da.unit_grid(101)
-    data = controls.with_integral(da.Data(np.cos(2 * np.pi * y)[None], "points", "values"))
-    expected = np.hstack([np.cos(2 * np.pi * y), np.sin(2 * np.pi * y) / (2 * np.pi)])
-    assert np.allclose(data.inputs[0], expected, atol=1e-5) and data[1:] == ("points", "values")
 
 
 def test_a_rehearsal_cuts_only_the_batch_and_the_steps():
@@ -296,9 +231,9 @@ def test_whole_cells_are_set_beside_the_papers_figures_and_change_no_other_table
 def test_the_docs_show_the_recorded_results_of_todays_presets():
     tables = report.study_tables(study.find(RECORDS, preset="cpu"))
     tables |= report.paper_preset_tables(study.find(RECORDS, preset="paper"))
-    for name, mark in ("docs/results.md", "rehearsal"), ("README.md", "headline, muon"):
+    for name, mark in ("docs/results.md", "baseline"), ("README.md", "headline"):
         page = (study.HERE.parent / name).read_text("utf-8")
         assert f"<!-- {mark} -->" in page and report.fill(page, tables) == page
-    for r in RECORDS:
+    for r in (r for r in RECORDS if "config" in r):
         optimizer = {"optimizer": "muon"} if r["config"]["optimizer"] == "muon" else {}
         assert acting(r["config"]) == acting(asdict(da.configure(**optimizer | r["settings"])))

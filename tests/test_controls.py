@@ -1,0 +1,91 @@
+"""The baseline gets a fair search and equal time, and the floor is a floor."""
+
+import baseline
+import controls
+import jobs
+import numpy as np
+import pytest
+import report
+import study
+from test_study import RECORDS, made_up
+from verdicts import PAIRS
+
+import deeponet_attention as da
+
+
+def landscape(flags, seconds):
+    """Muon likes a width of 128, but the finish with a rate of 0.003 is better still."""
+    best = dict(width=32, learning_rate=3e-3) if "damping" in flags else dict(width=128)
+    miss = sum(abs(np.log(flags[name] / value)) for name, value in best.items())
+    return {"error_mean": miss + (1 if "damping" in flags else 1.5)}
+
+
+def test_the_controls_search_then_train_in_equal_time_and_fill_the_report(tmp_path, monkeypatch):
+    def train(settings, seed, out):
+        run = made_up(6 if settings["variant"] == 1 else 2, seed=seed)
+        return {key: run[key] for key in ("errors", "error_mean", "error_std")}
+
+    unchanged = dict(widths=[8, 16], floors=[2, 1], beyond={"usual": 0.5})
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    monkeypatch.setattr(baseline, "trial", landscape)
+    monkeypatch.setattr(baseline, "equal_time", lambda rounds, **flags: {"steps": 1234})
+    monkeypatch.setattr(study, "train", train)
+    monkeypatch.setattr(controls, "without_a_network", lambda pde: unchanged)
+    monkeypatch.setattr(controls, "of_checkpoint", lambda path: {"beyond": {"usual": 0.25}})
+    command = ["--controls", "--pde", "dr", "--loss", "data", "--out", str(tmp_path)]
+    assert study.main(command) == 0
+    records = jobs.read(tmp_path / "study.json")
+    assert study.main(command) == 0 and jobs.read(tmp_path / "study.json") == records
+    tables = report.control_tables(records)
+    flags = "--variant 1 --optimizer gauss-newton --learning-rate 0.003 --steps 1234`"
+    assert flags in tables["baseline"] and "| 3.0× | 5.0e-1 |" in tables["headline"]
+    assert "| `dr` | usual | 2.5e-1 | 2.5e-1 | 2.5e-1 | 5.0e-1 |" in tables["beyond"]
+    floor, *models = report.draw_widths(records).axes[0].lines
+    assert list(floor.get_ydata()) == [2, 1]
+    assert [list(line.get_xdata()) for line in models] == [list(controls.WIDTHS)] * 2
+
+
+@pytest.mark.parametrize(
+    "flags", ["--preset paper", "--steps 5", "--optimizer adam", "--variant 1"]
+)
+def test_the_controls_refuse_what_is_not_the_default(flags, tmp_path, capsys):
+    assert study.main(["--controls", "--out", str(tmp_path), *flags.split()]) == 2
+    assert flags.split()[0] in capsys.readouterr().err
+
+
+def test_a_step_that_costs_a_quarter_is_taken_four_times_as_often(monkeypatch):
+    config = da.configure()
+    model = da.Model(*[config] * 7)
+    ours = type("Trainer", (), {"state": da.State(model, None)})
+    monkeypatch.setattr(baseline, "rival", lambda pde, loss: (da.Task(None, None, None), ours))
+    monkeypatch.setattr(baseline, "Trainer", lambda *arguments: None)
+    rounds = np.array([[8, 2], [16, 4], [8, 7]])  # a slow spell for both, then a hiccup for one
+    monkeypatch.setattr(baseline, "step_times", lambda trainers, count: rounds)
+    timed = baseline.equal_time.__wrapped__(3, variant=1)
+    assert timed == {"steps": 4 * config.steps, "rival_seconds": 8e-3 * config.steps}
+
+
+@pytest.mark.parametrize("pde, loss", PAIRS)
+def test_the_recorded_trials_lead_to_the_recorded_baseline(pde, loss):
+    with pytest.raises(StopIteration) as end:  # no trial is missing
+        next(baseline.search(pde, loss, lambda: RECORDS))
+    (timed,) = jobs.find(RECORDS, part="baseline time", settings=end.value.value)
+    runs = jobs.find(RECORDS, part="baseline", pde=pde, loss=loss)
+    assert [run["settings"] for run in runs] == [end.value.value | {"steps": timed["steps"]}] * 3
+
+
+def test_the_floor_is_what_the_best_modes_leave():
+    rng, x = np.random.default_rng(0), np.arange(64) / 64
+    waves = np.sin(2 * np.pi * np.outer([1, 2, 3], x))
+    train, test = (rng.choice([-1, 1], (n, 3)) * [12, 4, 3] @ waves for n in (4000, 10))
+    floors = controls.floors(train, 100 * test, [1, 2, 3])
+    assert floors == pytest.approx([5 / 13, 3 / 13, 0], abs=0.005)
+    assert controls.floors(train + 7, test - 2, [3]) == pytest.approx([0], abs=1e-9)  # the bias
+
+
+def test_other_inputs_differ_as_their_names_say():
+    for pde, fields in controls.OTHER_INPUTS.items():
+        makers = fields["smoother"], da.BENCHMARKS[pde][1], fields["rougher"]
+        inputs = [make(np.random.default_rng(0), 50) for make in makers]
+        smooth, usual, rough = (np.diff(a).std() / a.std() for a in inputs)
+        assert smooth < usual < rough
