@@ -75,11 +75,12 @@ def search(pde: str, loss: str, done: Callable[[], list]) -> Generator[Job, None
     yield from follow(BOTH_WAYS, [1, -1], SHORT)
     yield from follow(WORDS, [1], SHORT)
     yield from kept(best | dict(optimizer="gauss-newton", finish_share=0.02), None)
-    if (yield from error(start, SHORT)) < math.inf:  # a second climb, from variant 2's settings
-        first, best = best, start
-        yield from follow(BOTH_WAYS, [1, -1], SHORT)
-        yield from kept(first, None)
     yield from follow(LONGER, [1], None)
+    if (yield from error(start, None)) < 2.5 * (yield from error(best, None)):
+        first, best = best, start  # variant 2's own settings come near, so climb from them too
+        yield from follow(BOTH_WAYS, [1, -1], SHORT)
+        yield from follow(LONGER, [1], None)
+        yield from kept(first, None)
     return acting(best)
 
 

@@ -1,8 +1,7 @@
 """The tables and figures of docs/results.md, made from the study's and the benchmark's records.
 
 A table goes between its marks, `<!-- name -->` and `<!-- end -->`, there or in the README.
-Those that have no marks are printed. The study's tables are named with their optimiser, as in
-`table3, muon`, so that one optimiser's results never stand under another's heading.
+Those that have no marks are printed. The study's are named with their optimiser: `table3, muon`.
 """
 
 import re
@@ -21,6 +20,7 @@ from verdicts import DEPTHS, MODELS, PAIRS, Check, Estimate, cell, error_ratio, 
 import deeponet_attention as da
 from deeponet_support.checkpoints import write_text
 from deeponet_support.console import say
+from deeponet_support.flags import flag
 
 VARIANTS = " | ".join(f"Variant {v}" for v in da.VARIANTS)
 SETTINGS = "width layers train_functions heads max_cycles functions points steps learning_rate"
@@ -35,7 +35,7 @@ def short(x: float, digits: int = 2) -> str:
 def flags(settings: Record) -> str:
     if "seeds" in settings:  # a record counts them, but the flag lists them
         settings = settings | {"seeds": " ".join(map(str, range(settings["seeds"])))}
-    return "`" + " ".join(f"--{k.replace('_', '-')} {v}" for k, v in settings.items()) + "`"
+    return "`" + " ".join(f"{flag(k)} {v}" for k, v in settings.items()) + "`"
 
 
 def table(head: str, rows: Iterable[Sequence[object]]) -> str:
@@ -93,7 +93,7 @@ def checks_table(checks: list[Check]) -> str:
 
 
 def paper_tables(records: list[Record]) -> dict[str, str]:
-    first = records[0]["config"]
+    first = next(r["config"] for r in records if "config" in r)
     shared = {name: first[name] for name in ("preset", "optimizer")}
 
     def by_variant(entry: Callable[[str, str, int], object]) -> str:
@@ -108,14 +108,9 @@ def paper_tables(records: list[Record]) -> dict[str, str]:
         return row
 
     configs = [da.configure(pde=pde, loss=loss, **shared) for pde, loss in PAIRS]
+    settings = [[flag(k), *(f"{getattr(c, k):g}" for c in configs)] for k in SETTINGS.split()]
     return {
-        "table1": table(
-            "Flag | " + " | ".join(f"`{pde}` {loss}" for pde, loss in PAIRS),
-            (
-                [f"`--{k.replace('_', '-')}`", *(f"{getattr(c, k):g}" for c in configs)]
-                for k in SETTINGS.split()
-            ),
-        ),
+        "table1": table("Flag | " + " | ".join(f"`{p}` {loss}" for p, loss in PAIRS), settings),
         "table2": by_variant(
             lambda pde, loss, v: f"{parameters(pde=pde, loss=loss, variant=v, **shared):,}"
         ),
@@ -215,8 +210,7 @@ def study_tables(records: list[Record]) -> dict[str, str]:
         if not find(own, part="cells") and not find(own, part="times"):
             continue
         checks = verdicts.study_checks(own)
-        made = paper_tables(own)
-        made |= {"checks": checks_table(checks), "claims": claims_table(checks)}
+        made = paper_tables(own) | {"checks": checks_table(checks), "claims": claims_table(checks)}
         tables |= {f"{name}, {optimizer}": rows for name, rows in made.items()}
     return tables
 
