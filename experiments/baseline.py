@@ -25,6 +25,7 @@ BOTH_WAYS += [dict(functions=3), dict(learning_rate=2), dict(condition_weight=3)
 BOTH_WAYS += [dict(finish_share=2), dict(finish_functions=2), dict(damping=10)]
 WORDS: list[Record] = [dict(init="balanced"), dict(optimizer="muon"), dict(optimizer="adam")]
 LONGER: list[Record] = [dict(width=1.5), dict(functions=2), dict(learning_rate=0.5)]
+LONGER += [dict(learning_rate=2), dict(condition_weight=3)]
 SEARCHED = "optimizer width layers functions points learning_rate init condition_weight boundary"
 SEARCHED += " finish_share finish_functions damping"
 FREE = "learning_rate", "init", "condition_weight", "damping"  # these cost no time
@@ -38,6 +39,7 @@ def moved(flags: Record, move: Record, power: int = 1) -> Record:
         return max(1, round(value)) if isinstance(old, int) else float(f"{value:.2g}")
 
     flags = flags | {name: new(flags[name], by) for name, by in move.items()}
+    flags |= {"condition_weight": 1.0} if flags["boundary"] == "exact" else {}  # it has none
     return flags | {"finish_share": min(flags["finish_share"], 0.8)}
 
 
@@ -106,8 +108,10 @@ def equal_time(rounds: int, **flags: object) -> Record:
 
 def trial(flags: Record, seconds: int | None) -> Record:
     """Train for variant 2's time, or for `seconds` if that is less, and score on validation."""
-    equal = equal_time(3, **{name: x for name, x in flags.items() if name not in FREE})
-    steps = math.ceil(equal["steps"] * min(1, (seconds or math.inf) / equal["rival_seconds"]))
+    steps = equal_time(3, **{name: x for name, x in flags.items() if name not in FREE})["steps"]
+    if seconds:  # as one share of that time for all trials, since a machine's speed drifts
+        whole = equal_time(3, pde=flags["pde"], loss=flags["loss"])["rival_seconds"]
+        steps = math.ceil(steps * min(1, seconds / whole))
     (problem, train, validation), _ = rival(flags["pde"], flags["loss"])
     trainer = Trainer(da.configure(**flags, steps=steps), problem, train)
 
