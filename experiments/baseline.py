@@ -78,7 +78,7 @@ def search(pde: str, loss: str, done: Callable[[], list]) -> Generator[Job, None
     yield from follow(WORDS, [1], SHORT)
     yield from kept(best | dict(optimizer="gauss-newton", finish_share=0.02), None)
     yield from follow(LONGER, [1], None)
-    if (yield from error(start, None)) < 2.5 * (yield from error(best, None)):
+    if (yield from error(start, None)) < 2 * (yield from error(best, None)):
         first, best = best, start  # variant 2's own settings come near, so climb from them too
         yield from follow(BOTH_WAYS, [1, -1], SHORT)
         yield from follow(LONGER, [1], None)
