@@ -107,8 +107,9 @@ def deeponet(params: Params, a: Array, x: Array) -> Array:  # (m, 1), (d,) -> (1
 # 2. Attention ---------------------------------------------------------------------------------
 #
 # The branch must squeeze a into p numbers before it knows x, so every solution is a sum of the
-# same p basis functions. That suits neither a front that may stand anywhere, nor a rough source
-# whose effect is local (for smooth sources, as in our default problem, a few functions will do).
+# same p basis functions, and no training can beat the best p of them. That floor is high for a
+# front that may stand anywhere (Burgers), and for a rough source whose effect is local (Poisson).
+# For the smooth sources of our default problem it is tiny; there, only the training falls short.
 # We would like each point to choose the sensors that it reads:
 #
 #     Attn(Q, K, V) = softmax(Q Kᵀ / √d_k) V
