@@ -123,35 +123,30 @@ def paper_tables(records: list[Record]) -> dict[str, str]:
     }
 
 
-def mean_error(runs: list[Record]) -> str:
-    return short(mean(runs), 1) if runs else "–"
-
-
 def control_tables(records: list[Record]) -> dict[str, str]:
     """The default beside the tuned variant 1 and least squares, which needs no network."""
     default = find(records, optimizer=da.Config.optimizer)
     headline, baseline, beyond = [], [], []
     for pde, loss in PAIRS:
-        tuned = cell(records, pde, loss, 1, part="baseline")
-        cells = {v: cell(default, pde, loss, v) for v in da.VARIANTS}
+        tuned, ours = cell(records, pde, loss, 1, part="baseline"), cell(default, pde, loss, 2)
         linear = find(records, part="no network", pde=pde) if loss == "data" else []
-        lead = error_ratio(tuned, cells[2])
-        row = [f"`{pde}`", loss, *map(mean_error, [*cells.values(), tuned])]
-        row += [f"{lead[0]:.1f}×" if lead else "–"]
-        headline.append([*row, short(linear[0]["beyond"]["usual"], 1) if linear else "–"])
-        if tuned:
+        if lead := error_ratio(tuned, ours):
+            row = [f"`{pde}`", loss, short(mean(tuned), 1), short(mean(ours), 1), f"{lead[0]:.1f}×"]
+            headline.append([*row, short(linear[0]["beyond"]["usual"], 1) if linear else "–"])
             trials = len(find(records, part="baseline search", pde=pde, loss=loss))
-            baseline.append([flags(needed(tuned[0])), trials, error(tuned), interval(lead)])
+            (timed, *_) = find(records, part="baseline time", pde=pde, loss=loss)
+            spent = f"{timed['rival_seconds']:.0f}"
+            baseline.append([flags(needed(tuned[0])), trials, spent, interval(lead)])
         models = [*(find(records, part="beyond", pde=pde, variant=v) for v in (1, 2, 5)), linear]
         for kind in linear[0]["beyond"] if linear else ():
             errors = ([run["beyond"][kind] for run in runs] for runs in models)
             means = (short(np.mean(each), 1) if each else "–" for each in errors)
             beyond.append([f"`{pde}`", kind, *means])
-    head = "Problem | Loss | Variant 1 | 2 | 3 | 4 | 5 | 1, tuned | Lead of 2 | Least squares"
+    both = "Variant 1, tuned | Variant 2"
     return {
-        "headline": table(head, headline),
-        "baseline": table("Flags | Trials | Error | ÷ variant 2's (95% interval)", baseline),
-        "beyond": table("Problem | Inputs | 1, tuned | 2 | 5 | Least squares", beyond),
+        "headline": table(f"Problem | Loss | {both} | Lead | Least squares", headline),
+        "baseline": table("Flags | Trials | Seconds | Its error ÷ variant 2's", baseline),
+        "beyond": table(f"Problem | Inputs | {both} | Variant 5 | Least squares", beyond),
     }
 
 

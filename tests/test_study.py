@@ -235,5 +235,4 @@ def test_the_docs_show_the_recorded_results_of_todays_presets():
         page = (study.HERE.parent / name).read_text("utf-8")
         assert f"<!-- {mark} -->" in page and report.fill(page, tables) == page
     for r in (r for r in RECORDS if "config" in r):
-        optimizer = {"optimizer": "muon"} if r["config"]["optimizer"] == "muon" else {}
-        assert acting(r["config"]) == acting(asdict(da.configure(**optimizer | r["settings"])))
+        assert acting(r["config"]) == acting(asdict(da.configure(**r["settings"])))
