@@ -45,6 +45,10 @@ def moved(flags: Record, move: Record, power: int = 1) -> Record:
 
 def search(pde: str, loss: str, done: Callable[[], list]) -> Generator[Job, None, Record]:
     """Yields each new trial, reads its error from `done`, and returns the best flags."""
+    ours = da.configure(pde=pde, loss=loss)
+    start: Record = dict(pde=pde, loss=loss, preset="cpu", variant=1)
+    start |= {name: getattr(ours, name) for name in SEARCHED.split()}
+    best = start | dict(optimizer="muon", width=64, functions=32, points=8, learning_rate=4e-3)
 
     def error(flags: Record, seconds: int | None) -> Generator[Job, None, float]:
         name: Record = dict(part="baseline search", settings=acting(flags), seconds=seconds, seed=0)
@@ -69,10 +73,6 @@ def search(pde: str, loss: str, done: Callable[[], list]) -> Generator[Job, None
                 if best != before:
                     break
 
-    ours = da.configure(pde=pde, loss=loss)
-    start: Record = dict(pde=pde, loss=loss, preset="cpu", variant=1)
-    start |= {name: getattr(ours, name) for name in SEARCHED.split()}
-    best = start | dict(optimizer="muon", width=64, functions=32, points=8, learning_rate=4e-3)
     yield from kept(best | dict(optimizer="adam"), SHORT)
     yield from follow(BOTH_WAYS, [1, -1], SHORT)
     yield from follow(WORDS, [1], SHORT)

@@ -8,18 +8,14 @@ import numpy as np
 from jobs import Record
 
 import deeponet_attention as da
-import solvers
 from deeponet_support import yardsticks
 
 WIDTHS = 8, 16, 32, 64
 LARGER = 3  # times the amplitude
-OTHER_INPUTS: dict[str, dict[str, Callable]] = {
-    pde: {"rougher": partial(field, **{name: rough}), "smoother": partial(field, **{name: smooth})}
-    for pde, field, name, rough, smooth in [
-        ("dr", solvers.random_smooth_field, "length", 0.1, 0.4),
-        ("burgers", solvers.random_periodic_field, "decay", 1, 3),
-        ("poisson", solvers.random_rough_field, "decay", 0.5, 2.5),
-    ]
+ROUGHER_AND_SMOOTHER = {  # a keyword of the problem's random inputs, and its two values
+    "dr": ("length", 0.1, 0.4),
+    "burgers": ("decay", 1, 3),
+    "poisson": ("decay", 0.5, 2.5),
 }
 
 
@@ -47,8 +43,9 @@ def held_out_sets(pde: str) -> dict[str, da.Data]:
     _, random_inputs, solve = da.BENCHMARKS[pde]
     usual = random_inputs(np.random.default_rng(1), 200)
     inputs = {"usual": usual, "larger": LARGER * usual}
-    for kind, field in OTHER_INPUTS[pde].items():
-        a = field(np.random.default_rng(1), 200)
+    keyword, *values = ROUGHER_AND_SMOOTHER[pde]
+    for kind, value in zip(["rougher", "smoother"], values, strict=True):
+        a = random_inputs(np.random.default_rng(1), 200, **{keyword: value})
         inputs[kind] = a * usual.std() / a.std()
 
     def solved(a: np.ndarray) -> da.Data:

@@ -146,8 +146,8 @@ def run_all(jobs: Iterable[Job], path: Path, total: int | None = None) -> list[s
             failed.append(label)
             continue
         write(path, [*read(path), record])  # read again: another process may have added to it
-        error = record.get("error_mean")
-        print(record.get("failure", "measured") if error is None else f"error {error:.2e}")
+        score = record.get("error_mean")
+        print(record.get("failure", "measured") if score is None else f"error {score:.2e}")
     return failed
 
 

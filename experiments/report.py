@@ -134,9 +134,8 @@ def control_tables(records: list[Record]) -> dict[str, str]:
             row = [f"`{pde}`", loss, short(mean(tuned), 1), short(mean(ours), 1), f"{lead[0]:.1f}×"]
             headline.append([*row, short(linear[0]["beyond"]["usual"], 1) if linear else "–"])
             trials = len(find(records, part="baseline search", pde=pde, loss=loss))
-            (timed, *_) = find(records, part="baseline time", pde=pde, loss=loss)
-            spent = f"{timed['rival_seconds']:.0f}"
-            baseline.append([flags(needed(tuned[0])), trials, spent, interval(lead)])
+            spent = find(records, part="baseline time", pde=pde, loss=loss)[0]["rival_seconds"]
+            baseline.append([flags(needed(tuned[0])), trials, round(spent), interval(lead)])
         models = [*(find(records, part="beyond", pde=pde, variant=v) for v in (1, 2, 5)), linear]
         for kind in linear[0]["beyond"] if linear else ():
             errors = ([run["beyond"][kind] for run in runs] for runs in models)
@@ -290,7 +289,7 @@ def benchmark_tables(records: list[Record]) -> dict[str, str]:
         names = [name for name in MEASURED.split() if any(r.get(name) for r in runs)]
         names = names[:1] if part in UNTIMED else names
         rows = ([label(r), *(entry(r, name) for name in names)] for r in runs)
-        tables[part] = table(" | ".join(["Run", *names]).replace("_", " "), rows)
+        tables[part] = table(" | ".join(["Run", *(f"`{name}`" for name in names)]), rows)
     return tables
 
 

@@ -25,10 +25,11 @@ def test_the_controls_search_then_train_in_equal_time_and_fill_the_report(tmp_pa
         run = made_up(6 if settings["variant"] == 1 else 2, seed=seed)
         return {key: run[key] for key in ("errors", "error_mean", "error_std")}
 
+    timed = {"steps": 1234, "rival_seconds": 20}
     unchanged = dict(widths=[8, 16], floors=[2, 1], beyond={"usual": 0.5})
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     monkeypatch.setattr(baseline, "trial", landscape)
-    monkeypatch.setattr(baseline, "equal_time", lambda rounds, **flags: {"steps": 1234})
+    monkeypatch.setattr(baseline, "equal_time", lambda rounds, **flags: timed)
     monkeypatch.setattr(study, "train", train)
     monkeypatch.setattr(controls, "without_a_network", lambda pde: unchanged)
     monkeypatch.setattr(controls, "of_checkpoint", lambda path: {"beyond": {"usual": 0.25}})
@@ -84,8 +85,22 @@ def test_the_floor_is_what_the_best_modes_leave():
 
 
 def test_other_inputs_differ_as_their_names_say():
-    for pde, fields in controls.OTHER_INPUTS.items():
-        makers = fields["smoother"], da.BENCHMARKS[pde][1], fields["rougher"]
-        inputs = [make(np.random.default_rng(0), 50) for make in makers]
+    for pde, (keyword, rougher, smoother) in controls.ROUGHER_AND_SMOOTHER.items():
+        choices = {keyword: smoother}, {}, {keyword: rougher}
+        inputs = [da.BENCHMARKS[pde][1](np.random.default_rng(0), 50, **c) for c in choices]
         smooth, usual, rough = (np.diff(a).std() / a.std() for a in inputs)
         assert smooth < usual < rough
+
+
+def test_least_squares_is_exact_for_every_input_of_a_linear_problem(monkeypatch):
+    def few(config):
+        return da.Task(None, da.data_set("poisson", 0, 1100), da.data_set("poisson", 1, 5))
+
+    monkeypatch.setattr(da, "benchmark", few)
+    errors = controls.without_a_network("poisson")["beyond"]
+    assert list(errors) == ["usual", "larger", "rougher", "smoother"]
+    assert max(errors.values()) < 1e-6
+    usual, larger, *others = (
+        data.inputs.std() for data in controls.held_out_sets("poisson").values()
+    )
+    assert [larger, *others] == pytest.approx([3 * usual, usual, usual])
