@@ -308,16 +308,18 @@ def attention_deeponet(
 MANY_SENSORS = 256  # past this, a pass through the tokens costs more than all else in a step
 
 
+def in_chunks(head: Callable, q: Array, k: Array, v: Array) -> Array:
+    """`head`, a few queries at a time if all their scores would overflow a CPU's cache."""
+    if len(q) <= MANY_SENSORS or jax.default_backend() != "cpu":
+        return head(q, k, v)
+    one_row = jax.checkpoint(lambda q: head(q[None], k, v)[0])  # a gradient redoes the scores
+    return jax.lax.map(one_row, q, batch_size=max(32, v.shape[1]))
+
+
 def self_attention(block: Params, tokens: Array, heads: int, head: Any = one_head_fast) -> Array:
     """Each of the tokens B reads all the others:  B <- LN(B + Attn(B W_Q, B W_K, B W_V))."""
     q, k, v = tokens @ block["q"], tokens @ block["k"], tokens @ block["v"]
-    if len(tokens) > MANY_SENSORS and jax.default_backend() == "cpu":
-        # m × m scores overflow the cache. Take a few rows at a time, and redo them in a gradient.
-        one_row = jax.checkpoint(lambda q: attention(q[None], k, v, heads, head)[0])
-        read = jax.lax.map(one_row, q, batch_size=32)
-    else:
-        read = attention(q, k, v, heads, head)
-    return layer_norm(block["norm"], tokens + read)
+    return layer_norm(block["norm"], tokens + attention(q, k, v, heads, partial(in_chunks, head)))
 
 
 class Parts(NamedTuple):
@@ -469,8 +471,9 @@ def at_each(x: Array, width: int, encoding: Encoding) -> Array:  # γ: (n, d) ->
 
 
 def encode(
-    params: Params, config: Config, problem: Problem, a: Array, sensors: Array, head: Callable
-) -> Any:
+    params: Params, config: Config, problem: Problem, a: Array, sensors: Array, head: Callable,
+    mix: Callable = self_attention,
+) -> Any:  # fmt: skip
     """All that `decode` needs of a, (m, c_a): one p-vector, or tokens, keys and values."""
     parts = VARIANTS[config.variant]
     b = mlp(params["branch"], a.ravel()) if parts.branch else 0.0
@@ -480,7 +483,7 @@ def encode(
     extra = b + gamma if config.placement == "both" else b  # b is 0, except in variant 4
     tokens = tokenise(params, a, gamma, extra)
     if parts.self_attention:
-        tokens = self_attention(params["self"], tokens, config.heads, head)
+        tokens = mix(params["self"], tokens, config.heads, head)
     if parts.cross_attention:
         return tokens, keys_and_values(params["cross"], tokens)
     # Variant 3 takes the mean token: what a query of zeros reads, since it scores them all alike.
@@ -516,9 +519,10 @@ class Model:
     x_scale: Scale = field(metadata={"static": True})  # the problem's box <-> the unit box
     u_scale: Scale = field(metadata={"static": True})
     sensor_scale: Scale = field(metadata={"static": True})  # likewise, the sensors' extent
-    # Swap these two to watch the attention, or to compute it in another way.
+    # Swap these to watch the attention, or to compute it in another way.
     _: KW_ONLY
     head: Callable = field(default_factory=lambda: one_head_fast, metadata={"static": True})
+    mix: Callable = field(default_factory=lambda: self_attention, metadata={"static": True})
     decode: Callable = field(default_factory=lambda: decode, metadata={"static": True})
 
 
@@ -527,7 +531,7 @@ def network(model: Model, a: Array) -> Field:
     params, config, problem = model.params, model.config, model.problem
     dtype = params["trunk"][0]["w"].dtype
     sensors = jnp.asarray(model.sensor_scale.standardise(problem.sensors), dtype)
-    context = encode(params, config, problem, a.astype(dtype), sensors, model.head)
+    context = encode(params, config, problem, a.astype(dtype), sensors, model.head, model.mix)
 
     def u(x: Array) -> Array:
         output = model.decode(params, config, problem, context, x.astype(dtype), model.head)
@@ -892,13 +896,18 @@ def first_run(steps: int = 2000) -> float:
 #     φ <- μ φ + Jᵀ (J Jᵀ + Λ)⁻¹ (r - μ J φ),    w <- w - η φ
 
 
-def linearise(params: Any, mismatch: Callable, functions: Any, points: Array) -> tuple:
+def linearise(
+    params: Any, mismatch: Callable, functions: Any, points: Array, in_turn: bool = False
+) -> tuple[Array, Array]:
     """r (n,) and J (n, weights) of `mismatch(params, function, point)`, with points (N, P, ...)."""
     w, unravel = ravel_pytree(params)
     n = points.shape[0] * points.shape[1]
     row = jax.value_and_grad(lambda w, *where: mismatch(unravel(w), *where) / n**0.5)
     one_function = jax.vmap(partial(row, w), in_axes=(None, 0))  # which is encoded only once
-    r, jacobian = jax.vmap(one_function)(functions, points)
+    if in_turn:  # for functions so costly that two would not fit in the cache
+        r, jacobian = jax.lax.map(lambda each: one_function(*each), (functions, points))
+    else:
+        r, jacobian = jax.vmap(one_function)(functions, points)
     return r.ravel(), jacobian.reshape(n, -1)
 
 
@@ -943,10 +952,29 @@ def descent_steps(config: Config) -> int:
 
 def movable(model: Model) -> Params:
     """The weights to finish. For the rest, each row of J would cost a pass through every token."""
-    fixed = ["embed", "token_ffn"]
-    if len(model.problem.sensors) > MANY_SENSORS:
-        fixed.append("self")
+    fixed = "embed", "token_ffn"
     return {name: part for name, part in model.params.items() if name not in fixed}
+
+
+def self_attention_regrouped(block: Params, tokens: Array, heads: int, head: Callable) -> Array:
+    """`self_attention` of fixed tokens B. A row of J then needs no (m, m) derivatives.
+
+    A head reads the mean of its values v under the weights softmax(s Bᵀ), with s = q W_Kᵀ / √d_k.
+    That mean's derivative by s is the covariance of v and B, which one pass finds for all rows.
+    """
+    fixed, (m, p) = jax.lax.stop_gradient, tokens.shape
+
+    def linearised(q: Array, w_k: Array, w_v: Array) -> Array:  # (m, d_k), then (p, d_k) twice
+        one_and_v = jnp.hstack([jnp.ones_like(q[:, :1]), tokens @ w_v])
+        products = (one_and_v[:, :, None] * tokens[:, None]).reshape(m, -1)
+        means = in_chunks(head, *fixed((q, tokens @ w_k, products))).reshape(m, -1, p)
+        read = means[:, 0] @ w_v
+        covariance = means[:, 1:] - fixed(read)[:, :, None] * means[:, :1]  # (m, d_k, p)
+        change = jnp.sum(covariance @ w_k * q[:, None], axis=2) / q.shape[1] ** 0.5
+        return read + (change - fixed(change))  # adds 0, but with the derivative of `change`
+
+    read = attention(tokens @ block["q"], block["k"], block["v"], heads, linearised)
+    return layer_norm(block["norm"], tokens + read)
 
 
 def decode_regrouped(
@@ -998,9 +1026,14 @@ def first_held_back(data: Data) -> int:  # the last twentieth of the functions j
 def finishing_step(state: State, data: Data, key: Array) -> tuple[State, dict[str, Array]]:
     model, memory, step = state
     config, problem, params = model.config, model.problem, movable(model)
+    many = len(problem.sensors) > MANY_SENSORS
+    costly = many and "self" in params
+    regrouped = replace(model, decode=decode_regrouped)
+    if costly:
+        regrouped = replace(regrouped, mix=self_attention_regrouped)
 
     def mismatch(name: str, params: Params, i: Array, key: Array) -> Array:  # a key is a point
-        trial = replace(model, params=model.params | params, decode=decode_regrouped)
+        trial = replace(regrouped, params=model.params | params)
         r = mismatches(trial, data, i, key, 1)[name].ravel()
         # Several channels make one row: summed with random signs, their squares add, on average.
         signs = jax.random.rademacher(jax.random.fold_in(key, 1), r.shape) if r.size > 1 else 1
@@ -1013,9 +1046,9 @@ def finishing_step(state: State, data: Data, key: Array) -> tuple[State, dict[st
     for name, term_key in zip(names, keys, strict=True):
         count = max(1, config.finish_points // (4 if name in problem.conditions else 1))
         points = jax.random.split(term_key, (len(drawn), count))
-        if name == "data" and len(problem.sensors) <= MANY_SENSORS:
+        if name == "data" and not many:
             points = picked(partial(mismatch, name, params), drawn, term_key, count)
-        terms.append((weight(model, name), partial(mismatch, name), drawn, points))
+        terms.append((weight(model, name), partial(mismatch, name), drawn, points, costly))
 
     rate = config.finish_rate * (config.steps - step) / (config.steps - descent_steps(config))
     rate, damping = rate / 2.0**memory.setbacks, config.damping * 10.0**memory.setbacks

@@ -713,6 +713,26 @@ def test_self_attention_over_many_sensors_is_the_same_function_with_the_same_gra
     assert distance(value_and_gradient(), whole) < 1e-5
 
 
+@pytest.mark.parametrize("variant, loss", [(3, "data"), (5, "physics")])
+def test_the_finish_takes_the_same_step_however_many_the_sensors(variant, loss, monkeypatch):
+    sizes = dict(optimizer="gauss-newton", steps=100, finish_functions=3, finish_points=2)
+    model = untrained(variant=variant, loss=loss, **sizes)
+    data = jax.device_put(da.Data(*(rng().random(n) for n in [(4, 100, 1), (9, 2), (4, 9, 1)])))
+    monkeypatch.setattr(da, "picked", lambda _, f, key, n: jax.random.split(key, (len(f), n)))
+    monkeypatch.setattr(da, "gauss_newton", lambda j, r, *_: r @ j)
+
+    def direction():
+        state = da.begin_finish(da.State(model, None))
+        step = jax.jit(lambda state: da.finishing_step(state, data, jax.random.key(0)))
+        return step(state)[0].optimizer.phi
+
+    few = direction()
+    monkeypatch.setattr(da, "MANY_SENSORS", 50)
+    many = direction()
+    assert "self" in many
+    assert max(jax.tree.leaves(jax.tree.map(distance, many, few))) < 1e-3
+
+
 def test_points_are_picked_by_the_size_of_their_mismatch():
     def mismatch(function, point):  # 1 at half of the points, and else 0
         return 1.0 * jax.random.bernoulli(point)
