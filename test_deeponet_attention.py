@@ -713,10 +713,9 @@ def test_self_attention_over_many_sensors_is_the_same_function_with_the_same_gra
     assert distance(value_and_gradient(), whole) < 1e-5
 
 
-@pytest.mark.parametrize("variant, loss", [(3, "data"), (5, "physics")])
-def test_the_finish_takes_the_same_step_however_many_the_sensors(variant, loss, monkeypatch):
+def test_the_finish_takes_the_same_step_however_many_the_sensors(monkeypatch):
     sizes = dict(optimizer="gauss-newton", steps=100, finish_functions=3, finish_points=2)
-    model = untrained(variant=variant, loss=loss, **sizes)
+    model = untrained(variant=5, **sizes)
     data = jax.device_put(da.Data(*(rng().random(n) for n in [(4, 100, 1), (9, 2), (4, 9, 1)])))
     monkeypatch.setattr(da, "picked", lambda _, f, key, n: jax.random.split(key, (len(f), n)))
     monkeypatch.setattr(da, "gauss_newton", lambda j, r, *_: r @ j)

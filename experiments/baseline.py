@@ -11,7 +11,7 @@ from functools import cache, lru_cache, partial
 import jax
 import numpy as np
 from jobs import Job, Record, find
-from measure import Trainer, step_times
+from measure import ROUNDS, Trainer, step_times
 
 import deeponet_attention as da
 from deeponet_support import progress
@@ -31,7 +31,7 @@ SEARCHED += " finish_share finish_functions damping"
 FREE = "learning_rate", "init", "condition_weight", "damping"  # these cost no time
 
 
-def moved(flags: Record, move: Record, power: int = 1) -> Record:
+def moved(flags: Record, move: Record, power: int) -> Record:
     def new(old: float | str, by: float | str) -> float | str:
         if isinstance(old, str) or isinstance(by, str):
             return by
@@ -96,7 +96,7 @@ def rival(pde: str, loss: str) -> tuple[da.Task, Trainer]:
 
 
 @cache
-def equal_time(rounds: int, **flags: object) -> Record:
+def equal_time(rounds: int = ROUNDS, **flags: object) -> Record:
     """Variant 2's seconds of training, and the steps that these flags take in as long."""
     config = da.configure(**flags)
     task, ours = rival(config.pde, config.loss)

@@ -25,7 +25,6 @@ from deeponet_support.flags import flag
 VARIANTS = " | ".join(f"Variant {v}" for v in da.VARIANTS)
 SETTINGS = "width layers train_functions heads max_cycles functions points steps learning_rate"
 SETTINGS += " condition_weight"
-NOT_RUN = "Not yet run.\n"
 
 
 def short(x: float, digits: int = 2) -> str:
@@ -41,7 +40,7 @@ def flags(settings: Record) -> str:
 def table(head: str, rows: Iterable[Sequence[object]]) -> str:
     names, rows = head.split(" | "), list(rows)
     if not rows:
-        return NOT_RUN
+        return ""
     return "".join(f"| {' | '.join(map(str, r))} |\n" for r in [names, ["---"] * len(names), *rows])
 
 
@@ -51,6 +50,8 @@ def fill(page: str, tables: dict[str, str]) -> str:
 
 
 def publish(tables: dict[str, str], docs: Path) -> None:
+    """A table that the file has no records for is left as it is."""
+    tables = {name: rows for name, rows in tables.items() if rows}
     pages = [docs / "results.md", *docs.parent.glob("README.md")]
     texts = [page.read_text("utf-8") for page in pages]
     for page, text in zip(pages, texts, strict=True):
@@ -93,8 +94,7 @@ def checks_table(checks: list[Check]) -> str:
 
 
 def paper_tables(records: list[Record]) -> dict[str, str]:
-    first = next(r["config"] for r in records if "config" in r)
-    shared = {name: first[name] for name in ("preset", "optimizer")}
+    shared = {name: records[0]["config"][name] for name in ("preset", "optimizer")}
 
     def by_variant(entry: Callable[[str, str, int], object]) -> str:
         rows = [[f"`{p}`", loss, *(entry(p, loss, v) for v in da.VARIANTS)] for p, loss in PAIRS]
@@ -200,8 +200,8 @@ def claims_table(checks: list[Check]) -> str:
 def study_tables(records: list[Record]) -> dict[str, str]:
     tables = control_tables(records)
     for optimizer in verdicts.OPTIMISERS:
-        own = find(records, optimizer=optimizer)
-        if not find(own, part="cells") and not find(own, part="times"):
+        own = [r for r in find(records, optimizer=optimizer) if r["part"] in ("cells", "times")]
+        if not own:
             continue
         checks = verdicts.study_checks(own)
         made = paper_tables(own) | {"checks": checks_table(checks), "claims": claims_table(checks)}
@@ -252,17 +252,17 @@ def paper_preset_tables(records: list[Record]) -> dict[str, str]:
         tables["table5, paper"] = paper_tables(timed)["table5"]
         tables["costs, paper"] = checks_table(costs)
     if rehearsed := [r | {"part": "cells"} for r in find(records, part="rehearsal")]:
-        tables["rehearsal"] = "\n".join(paper_tables(rehearsed)[t] for t in ("table3", "table4"))
+        made = paper_tables(rehearsed)
+        tables["rehearsal"] = made["table3"] + "\n" + made["table4"]
     return tables
 
 
 def write_paper(records: list[Record], docs: Path) -> None:
-    """A table that the file has no records for is left as it is."""
     check_study(records)
     if any(r["config"]["optimizer"] != "adam" for r in find(records, part="cells")):
         raise ValueError("the file holds cells made with --optimizer, which are not the paper's")
     tables = paper_preset_tables(records) | {"checks": checks_table(verdicts.study_checks(records))}
-    publish({name: rows for name, rows in tables.items() if rows != NOT_RUN}, docs)
+    publish(tables, docs)
 
 
 # The benchmark --------------------------------------------------------------------------------
@@ -281,14 +281,15 @@ def benchmark_tables(records: list[Record]) -> dict[str, str]:
         return "DeepXDE, {loss}, {activation}, {} {learning_rate}".format(schedule, **r["settings"])
 
     def entry(r: Record, name: str) -> str:
-        return "–" if name not in r else short(r[name]) if "error" in name else f"{r[name]:.1f}"
+        digits = 2 if name == "ratio" else 1
+        return short(r[name]) if "error" in name else f"{r[name]:.{digits}f}"
 
     tables = {}
     for part in dict.fromkeys(r["part"] for r in records):
         runs = find(records, part=part)
         names = [name for name in MEASURED.split() if any(r.get(name) for r in runs)]
         names = names[:1] if part in UNTIMED else names
-        rows = ([label(r), *(entry(r, name) for name in names)] for r in runs)
+        rows = ([label(r), *(entry(r, name) if name in r else "–" for name in names)] for r in runs)
         tables[part] = table(" | ".join(["Run", *(f"`{name}`" for name in names)]), rows)
     return tables
 

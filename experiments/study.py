@@ -23,7 +23,6 @@ from dataclasses import asdict
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))  # to run in a clone, uninstalled
@@ -97,8 +96,9 @@ def preparing(settings: Record | None, out: Path, deadline: float) -> Iterator[d
 
 
 def train(
-    settings: Record, seed: int, out: Path, deadline: float | None = None, following: Any = None
-) -> Record:
+    settings: Record, seed: int, out: Path, deadline: float | None = None,
+    following: Record | None = None,
+) -> Record:  # fmt: skip
     """The main file resumes an unfinished run, and reuses a finished one."""
     place = folder(out, settings, seed)
     place.parent.mkdir(parents=True, exist_ok=True)
@@ -154,7 +154,7 @@ def baseline_jobs(side: Record, flags: argparse.Namespace) -> Generator[Job, Non
     """Search variant 1's flags, give it variant 2's time, and train both. Returns its flags."""
     best = yield from baseline.search(side["pde"], side["loss"], lambda: read(flags.results))
     timing = dict(part="baseline time", settings=best, seed=0)
-    yield timing, partial(baseline.equal_time, 9, **best)
+    yield timing, partial(baseline.equal_time, **best)
     if not (timed := find(read(flags.results), **timing)):
         raise ValueError("variant 1 could not be timed beside variant 2")
     best = best | {"steps": timed[0]["steps"]}

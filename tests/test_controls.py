@@ -29,7 +29,7 @@ def test_the_controls_search_then_train_in_equal_time_and_fill_the_report(tmp_pa
     unchanged = dict(widths=[8, 16], floors=[2, 1], beyond={"usual": 0.5})
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     monkeypatch.setattr(baseline, "trial", landscape)
-    monkeypatch.setattr(baseline, "equal_time", lambda rounds, **flags: timed)
+    monkeypatch.setattr(baseline, "equal_time", lambda **flags: timed)
     monkeypatch.setattr(study, "train", train)
     monkeypatch.setattr(controls, "without_a_network", lambda pde: unchanged)
     monkeypatch.setattr(controls, "of_checkpoint", lambda path: {"beyond": {"usual": 0.25}})

@@ -198,6 +198,16 @@ def test_each_optimiser_has_tables_of_its_own():
     assert report.fill(page, report.study_tables(finish)) == page
 
 
+def test_a_report_keeps_the_tables_that_it_has_no_records_for(tmp_path):
+    jobs.write(tmp_path / "r.json", [made_up(1e-3, variant=2)])
+    names = "headline", "beyond", "table5, gauss-newton", "table5, muon"
+    page = "".join(f"<!-- {name} -->\nkept\n<!-- end -->\n" for name in names)
+    (tmp_path / "results.md").write_text(page)
+    flags = ["--results", str(tmp_path / "r.json"), "--docs", str(tmp_path)]
+    assert study.main(["--report", *flags]) == 0
+    assert (tmp_path / "results.md").read_text() == page
+
+
 def test_a_rehearsal_cuts_only_the_batch_and_the_steps():
     whole, cut = (study.cells(study.parse(["--preset", "paper", *f])) for f in ([], ["--rehearse"]))
     for a, b in zip(whole, cut, strict=True):
