@@ -308,12 +308,12 @@ def attention_deeponet(
 MANY_SENSORS = 256  # past this, a pass through the tokens costs more than all else in a step
 
 
-def in_chunks(head: Callable, q: Array, k: Array, v: Array) -> Array:
+def in_chunks(head: Callable, q: Array, k: Array, v: Array, size: int = 32) -> Array:
     """`head`, a few queries at a time if all their scores would overflow a CPU's cache."""
     if len(q) <= MANY_SENSORS or jax.default_backend() != "cpu":
         return head(q, k, v)
     one_row = jax.checkpoint(lambda q: head(q[None], k, v)[0])  # a gradient redoes the scores
-    return jax.lax.map(one_row, q, batch_size=max(32, v.shape[1]))
+    return jax.lax.map(one_row, q, batch_size=size)
 
 
 def self_attention(block: Params, tokens: Array, heads: int, head: Any = one_head_fast) -> Array:
@@ -967,7 +967,7 @@ def self_attention_regrouped(block: Params, tokens: Array, heads: int, head: Cal
     def linearised(q: Array, w_k: Array, w_v: Array) -> Array:  # (m, d_k), then (p, d_k) twice
         one_and_v = jnp.hstack([jnp.ones_like(q[:, :1]), tokens @ w_v])
         products = (one_and_v[:, :, None] * tokens[:, None]).reshape(m, -1)
-        means = in_chunks(head, *fixed((q, tokens @ w_k, products))).reshape(m, -1, p)
+        means = in_chunks(head, *fixed((q, tokens @ w_k, products)), size=256).reshape(m, -1, p)
         read = means[:, 0] @ w_v
         covariance = means[:, 1:] - fixed(read)[:, :, None] * means[:, :1]  # (m, d_k, p)
         change = jnp.sum(covariance @ w_k * q[:, None], axis=2) / q.shape[1] ** 0.5
