@@ -951,8 +951,8 @@ def descent_steps(config: Config) -> int:
 
 
 def movable(model: Model) -> Params:
-    """The weights to finish. For the rest, each row of J would cost a pass through every token."""
-    fixed = "embed", "token_ffn"
+    """All but those that make the tokens: each row of J would cost a pass through every token."""
+    fixed = ("embed", "token_ffn", "branch") if "embed" in model.params else ()
     return {name: part for name, part in model.params.items() if name not in fixed}
 
 
@@ -1012,6 +1012,7 @@ class Finish(NamedTuple):  # what the optimiser remembers from here on
     setbacks: Any = np.int32(0)  # each halves the rate, and damps ten times more
     unsolved: Any = np.int32(0)  # steps whose system could not be factorised
     given_up: Any = np.int32(0)  # the step from which Muon has taken over
+    plain_gain: Any = np.float32(1)  # as `gain`, but of the plain mean
 
 
 def begin_finish(state: State) -> State:
@@ -1071,12 +1072,12 @@ def finish(state: State, data: Data, key: Array, stop: int) -> tuple[State, dict
 
 @jax.jit
 @jax.default_matmul_precision("highest")
-def held_back_loss(model: Model, data: Data, key: Array) -> Array:
-    """A geometric mean over single functions, so that no odd one decides."""
+def held_back_loss(model: Model, data: Data, key: Array) -> tuple[Array, Array]:
+    """Over single functions: a geometric mean, which no odd one decides, and the plain mean."""
     model = replace(model, config=replace(model.config, functions=1))
     loss = partial(batch_loss, model, data, first=first_held_back(data))
     losses, _ = jax.lax.map(loss, jax.random.split(key, 96), batch_size=4)
-    return jnp.exp(jnp.log(losses).mean())
+    return jnp.exp(jnp.log(losses).mean()), losses.mean()
 
 
 def judged_steps(config: Config) -> list[int]:  # after each tenth of the finish
@@ -1087,9 +1088,14 @@ def judged_steps(config: Config) -> list[int]:  # after each tenth of the finish
 def judged(state: State, data: Data, key: Array) -> State:
     """Keep the best model, go back to it after a bad stretch, and give up if little is gained."""
     model, memory, step = state
-    loss, lowest = (held_back_loss(each, data, key) for each in (model, memory.best))
+    loss, plain = held_back_loss(model, data, key)
+    lowest, plain_of_best = held_back_loss(memory.best, data, key)
+    plain_gain = memory.plain_gain * plain_of_best / plain
+    if plain_gain < 0.5:  # it is ruining a few points or functions, perhaps to please the rest
+        loss = jnp.inf
     if loss < lowest:
         memory = memory._replace(best=model, gain=memory.gain * lowest / loss)
+        memory = memory._replace(plain_gain=plain_gain)
     switch, steps = descent_steps(model.config), model.config.steps
     if step == steps:  # the last model has averaged out most noise, so it wins a near tie
         return State(model if loss < min(1.5, memory.gain) * lowest else memory.best, memory, step)
