@@ -836,6 +836,29 @@ def test_after_one_bad_stretch_the_finish_goes_back_and_recovers(monkeypatch):
     assert record["setbacks"] == 1 and record["gain"] > 10 and not record["muon_from_step"]
 
 
+def test_the_finish_may_not_ruin_a_few_functions_for_the_rest(monkeypatch):
+    """The typical loss halves at each judgement, while the plain mean creeps up."""
+
+    def held_back_loss(model, data, key):
+        (stage,) = model.params["bias"]
+        return 0.5**stage, 1.3**stage
+
+    monkeypatch.setattr(da, "held_back_loss", held_back_loss)
+    model = untrained(variant=1, optimizer="gauss-newton", steps=100, finish_share=1.0)
+    model = replace(model, params=model.params | {"bias": jnp.zeros(1)})
+    memory = da.Finish(None, jnp.ones(1), model)
+    for stage, step in (1, 10), (2, 20), (3, 30), (4, 100):
+        trial = replace(model, params=model.params | {"bias": jnp.array([stage])})
+        kept, memory, _ = da.judged(da.State(trial, memory, step), None, None)
+        assert kept.params["bias"] == min(stage, 2)  # 1.3³ is the first past 2
+    assert memory.setbacks == 1
+
+
+def test_the_finish_moves_a_branch_unless_it_feeds_the_tokens():
+    assert set(da.movable(untrained(variant=1))) == {"trunk", "branch", "bias"}
+    assert set(da.movable(untrained(variant=4))) == set(da.movable(untrained(variant=2)))
+
+
 def test_any_steps_are_shared_between_the_phases():
     shares = [da.descent_steps(da.configure(steps=n, finish_share=0.2)) for n in (1, 4, 5, 99)]
     assert shares == [1, 4, 4, 80]
