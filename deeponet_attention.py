@@ -951,8 +951,10 @@ def descent_steps(config: Config) -> int:
 
 
 def movable(model: Model) -> Params:
-    """All but those that make the tokens: each row of J would cost a pass through every token."""
-    fixed = ("embed", "token_ffn", "branch") if "embed" in model.params else ()
+    """The weights to finish. For the rest, each row of J would cost a pass through every token."""
+    fixed = ["embed", "token_ffn"]
+    if "embed" in model.params and len(model.problem.sensors) > MANY_SENSORS:
+        fixed.append("branch")  # variant 4's: with so many weights, it blows up on a few functions
     return {name: part for name, part in model.params.items() if name not in fixed}
 
 

@@ -854,9 +854,12 @@ def test_the_finish_may_not_ruin_a_few_functions_for_the_rest(monkeypatch):
     assert memory.setbacks == 1
 
 
-def test_the_finish_moves_a_branch_unless_it_feeds_the_tokens():
-    assert set(da.movable(untrained(variant=1))) == {"trunk", "branch", "bias"}
-    assert set(da.movable(untrained(variant=4))) == set(da.movable(untrained(variant=2)))
+@pytest.mark.parametrize(
+    "variant, sensors, moves", [(1, 300, True), (4, 100, True), (4, 300, False)]
+)
+def test_the_finish_moves_a_branch_unless_it_feeds_many_tokens(variant, sensors, moves):
+    problem = da.Problem(da.unit_grid(sensors), da.UNIT_SQUARE, WAVES, WAVES)
+    assert ("branch" in da.movable(untrained(problem, variant=variant))) == moves
 
 
 def test_any_steps_are_shared_between_the_phases():
