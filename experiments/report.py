@@ -131,8 +131,10 @@ def control_tables(records: list[Record]) -> dict[str, str]:
         tuned, ours = cell(records, pde, loss, 1, part="baseline"), cell(default, pde, loss, 2)
         linear = find(records, part="no network", pde=pde) if loss == "data" else []
         if lead := error_ratio(tuned, ours):
-            row = [f"`{pde}`", loss, short(mean(tuned), 1), short(mean(ours), 1), f"{lead[0]:.1f}×"]
-            headline.append([*row, short(linear[0]["beyond"]["usual"], 1) if linear else "–"])
+            shown = [*(cell(default, pde, loss, v) for v in da.VARIANTS), tuned]
+            row = [f"`{pde}`", loss, *(short(mean(runs), 1) if runs else "–" for runs in shown)]
+            row += [f"{lead[0]:.1f}×", short(linear[0]["beyond"]["usual"], 1) if linear else "–"]
+            headline.append(row)
             trials = len(find(records, part="baseline search", pde=pde, loss=loss))
             spent = find(records, part="baseline time", pde=pde, loss=loss)[0]["rival_seconds"]
             baseline.append([flags(needed(tuned[0])), trials, round(spent), interval(lead)])
@@ -141,11 +143,11 @@ def control_tables(records: list[Record]) -> dict[str, str]:
             errors = ([run["beyond"][kind] for run in runs] for runs in models)
             means = (short(np.mean(each), 1) if each else "–" for each in errors)
             beyond.append([f"`{pde}`", kind, *means])
-    both = "Variant 1, tuned | Variant 2"
+    head = f"Problem | Loss | {VARIANTS} | 1, tuned | Lead | Least squares"
     return {
-        "headline": table(f"Problem | Loss | {both} | Lead | Least squares", headline),
+        "headline": table(head, headline),
         "baseline": table("Flags | Trials | Seconds | Its error ÷ variant 2's", baseline),
-        "beyond": table(f"Problem | Inputs | {both} | Variant 5 | Least squares", beyond),
+        "beyond": table("Problem | Inputs | Variant 1, tuned | 2 | 5 | Least squares", beyond),
     }
 
 
