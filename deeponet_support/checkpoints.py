@@ -134,8 +134,9 @@ class Saved(NamedTuple):
         """The state. Optax's names vary by version, so each moment is found by its parameter."""
         arrays, prefix, moments = dict(self.arrays), "state/optimizer", fresh.optimizer
         if self.step > switch:
-            arrays = named(fresh.optimizer._replace(moments=None), prefix) | arrays
+            arrays.setdefault(f"{prefix}/plain_gain", fresh.optimizer.plain_gain)
             if self.meta["format"] == 2:  # its optimiser was (Muon's moments, φ, Muon's model)
+                arrays = named(fresh.optimizer._replace(moments=None), prefix) | arrays
                 for old, new in ("0", "moments"), ("1/params", "phi"), ("2", "best"):
                     arrays |= _renamed(self.arrays, f"{prefix}/{old}/", f"{prefix}/{new}/")
             prefix, moments = f"{prefix}/moments", moments.moments
