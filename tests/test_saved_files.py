@@ -179,3 +179,13 @@ def test_format_3_predicts_and_its_fingerprint_still_fits(tmp_path, few_function
     assert "resuming from step 35" in capsys.readouterr().out
     was = json.loads((FORMAT_3 / "result.json").read_bytes())
     assert result["error_mean"] == pytest.approx(was["error_mean"], rel=0.1)
+
+
+@pytest.mark.parametrize("lost", ["phi/readout/0/w", "best/params/readout/0/w", "setbacks"])
+def test_a_checkpoint_that_lacks_part_of_the_finishs_state_is_refused(lost):
+    saved = checkpoints.read(FORMAT_3 / "in-the-finish.npz", da.Config)
+    model = da.load(saved.path)
+    fresh = da.begin_finish(da.State(model, da.optimizer_for(model.config).init(model)))
+    del saved.arrays[f"state/optimizer/{lost}"]
+    with pytest.raises(ValueError, match=f"no state/optimizer/{lost}"):
+        saved.resumed(fresh, da.descent_steps(model.config))
