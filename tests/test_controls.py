@@ -1,5 +1,7 @@
 """The baseline gets a fair search and equal time, and the floor is a floor."""
 
+from dataclasses import asdict
+
 import baseline
 import controls
 import jobs
@@ -72,7 +74,9 @@ def test_the_recorded_trials_lead_to_the_recorded_baseline(pde, loss):
         next(baseline.search(pde, loss, lambda: RECORDS))
     (timed,) = jobs.find(RECORDS, part="baseline time", settings=end.value.value)
     runs = jobs.find(RECORDS, part="baseline", pde=pde, loss=loss)
-    assert [run["settings"] for run in runs] == [end.value.value | {"steps": timed["steps"]}] * 3
+    assert all(run["settings"] == end.value.value | {"steps": timed["steps"]} for run in runs)
+    ours = jobs.find(RECORDS, part="cells", config=asdict(da.configure(pde=pde, loss=loss)))
+    assert [run["seed"] for run in runs] == [run["seed"] for run in ours] and len(runs) >= 3
 
 
 def test_the_floor_is_what_the_best_modes_leave():
