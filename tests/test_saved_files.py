@@ -36,6 +36,12 @@ def rewritten(path, folder, change):
     return folder / "changed.npz"
 
 
+def resumed_in_the_finish(saved):
+    model = da.load(saved.path)
+    fresh = da.begin_finish(da.State(model, da.optimizer_for(model.config).init(model)))
+    return saved.resumed(fresh, da.descent_steps(model.config))
+
+
 @pytest.fixture
 def few_functions(monkeypatch):
     data_set = da.data_set
@@ -112,9 +118,7 @@ def test_format_2_predicts_and_resumes_in_either_phase(name, tmp_path, few_funct
 
 def test_format_2_brings_back_the_finishs_momentum_and_muons_model(few_functions):
     saved = checkpoints.read(FORMAT_2 / "variant2-in-the-finish.npz", da.Config)
-    model = da.load(saved.path)
-    fresh = da.begin_finish(da.State(model, da.optimizer_for(model.config).init(model)))
-    memory = saved.resumed(fresh, switch=20).optimizer
+    memory = resumed_in_the_finish(saved).optimizer
     for i, params in (1, memory.phi), (2, memory.best.params):
         expected = saved.arrays[f"state/optimizer/{i}/params/cross/1/q"]
         assert expected.any() and np.array_equal(params["cross"][1]["q"], expected)
@@ -184,8 +188,6 @@ def test_format_3_predicts_and_its_fingerprint_still_fits(tmp_path, few_function
 @pytest.mark.parametrize("lost", ["phi/readout/0/w", "best/params/readout/0/w", "setbacks"])
 def test_a_checkpoint_that_lacks_part_of_the_finishs_state_is_refused(lost):
     saved = checkpoints.read(FORMAT_3 / "in-the-finish.npz", da.Config)
-    model = da.load(saved.path)
-    fresh = da.begin_finish(da.State(model, da.optimizer_for(model.config).init(model)))
     del saved.arrays[f"state/optimizer/{lost}"]
     with pytest.raises(ValueError, match=f"no state/optimizer/{lost}"):
-        saved.resumed(fresh, da.descent_steps(model.config))
+        resumed_in_the_finish(saved)
