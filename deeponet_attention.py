@@ -16,6 +16,9 @@ variant learns either from reference solutions ("data") or from the PDE alone ("
 is an independent implementation of Koric, Liu and Koric, "Disentangling Attention in Deep
 Operator Learning" (arXiv 2609.04407); docs/method.md says which values are the paper's.
 
+Sections 1 to 4 build variants 1 and 2, and compare them. Sections 5 to 9 are the rest of the
+paper. Section 10 is a faster way to end training, and section 11 is the command.
+
 Shapes:  N functions   m sensors   P points   d coordinates of a point
          p latent width   h heads   c_a, c_u channels (components) of a and of u
 JAX:     `jnp` is NumPy; `vmap(f)` applies f to each row; `grad(f)` differentiates f; `jit(f)`
@@ -25,13 +28,17 @@ JAX:     `jnp` is NumPy; `vmap(f)` applies f to each row; `grad(f)` differentiat
     python deeponet_attention.py --pde dr --variant 2 --depth 4
 """
 
+import argparse
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, MISSING, InitVar, asdict, dataclass, field, fields, replace
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, InitVar, asdict, dataclass, field, fields, replace
 from functools import partial
+from importlib.util import find_spec
+from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +50,10 @@ from jax.scipy.linalg import cho_factor, cho_solve
 from jax.scipy.ndimage import map_coordinates
 
 import solvers
-from solvers import unit_grid  # the nodes of an even grid on [0, 1] or the unit square
+from solvers import Refusal, unit_grid
+
+if TYPE_CHECKING:
+    from deeponet_support.api import Support
 
 # 1. The classical DeepONet --------------------------------------------------------------------
 #
@@ -108,9 +118,9 @@ def deeponet(params: Params, a: Array, x: Array) -> Array:  # (m, 1), (d,) -> (1
 #
 # The branch must squeeze a into p numbers before it knows x, so every solution is a sum of the
 # same p basis functions, and no training can beat the best p of them. That floor is high for a
-# front that may stand anywhere (Burgers), and for a rough source whose effect is local (Poisson).
-# For the smooth sources of our default problem it is tiny; there, only the training falls short.
-# We would like each point to choose the sensors that it reads:
+# steep front that may stand anywhere, and for a rough source whose effect is local. For a smooth
+# source it is tiny; there, only the training falls short. We would like each point to choose the
+# sensors that it reads:
 #
 #     Attn(Q, K, V) = softmax(Q Kᵀ / √d_k) V
 #
@@ -119,28 +129,25 @@ def deeponet(params: Params, a: Array, x: Array) -> Array:  # (m, 1), (d,) -> (1
 # The p channels are split among h heads of d_k = p / h, each with its own weights. A score is a
 # sum of d_k products: dividing by √d_k keeps it near 1, where the softmax still has a gradient.
 #
-# PDEs are often solved by such means. With a viscosity ν and initial values u₀, Burgers' exact
-# solution is one head (examples/cole_hopf.py). x and t make the query, y and Φ the key:
+# PDEs are often solved by such weighted means. Heat that starts as u₀ and spreads at the rate D
+# is one head, in which the point (x, t) makes the query, and each position y makes a key:
 #
-#     u(x, t) = Σ_y softmax(-(x - y)² / 4νt - Φ(y) / 2ν) u₀(y),    with Φ(y) = ∫₀ʸ u₀
+#     u(x, t) = Σ_y softmax(-(x - y)² / 4Dt) u₀(y)
 
 
 def one_head(q: Array, k: Array, v: Array) -> Array:  # (n, d_k), (m, d_k), (m, d_k) -> (n, d_k)
     d_k = q.shape[1]
-    return jax.nn.softmax(q @ k.T / d_k**0.5) @ v
+    scores = (q / d_k**0.5) @ k.T  # (n, m)
+    # Subtracting the largest score keeps exp from overflowing, and cancels in the division.
+    # Since it cancels, `stop_gradient` may tell `grad` to treat it as a constant.
+    largest = jax.lax.stop_gradient(scores).max(axis=1, keepdims=True)
+    weights = jnp.exp(scores - largest)
+    return weights @ v / weights.sum(axis=1, keepdims=True)  # to divide last is quicker
 
 
-def one_head_fast(q: Array, k: Array, v: Array) -> Array:
-    """The same, but quicker to differentiate: it divides by the softmax's sum last."""
-    scores = (q / q.shape[1] ** 0.5) @ k.T  # (n, m)
-    largest = jax.lax.stop_gradient(scores).max(axis=1, keepdims=True)  # a constant, to `grad`
-    weights = jnp.exp(scores - largest)  # the shift prevents overflow, and cancels below
-    sums = jnp.inner(weights, jnp.vstack([v.T, jnp.ones_like(v[:, 0])]))  # the ones sum the weights
-    return sums[:, :-1] / sums[:, -1:]
-
-
-def attention(q: Array, k: Array, v: Array, heads: int, head: Callable = one_head) -> Array:
-    """(n, p), (m, p), (m, p) -> (n, p). Apply `head` to each of h groups of the channels."""
+def attention(q: Array, k: Array, v: Array, heads: int, head: Callable | None = None) -> Array:
+    """(n, p), (m, p), (m, p) -> (n, p). Each of h groups of the channels goes through a head."""
+    head = head or one_head
     qs, ks, vs = (jnp.split(x, heads, axis=1) for x in (q, k, v))
     return jnp.hstack(list(map(head, qs, ks, vs)))
 
@@ -170,7 +177,7 @@ def frequencies(kind: str, number: float, count: int) -> Array:  # (count,)
         return 2 * jnp.pi * jnp.linspace(0.25, number, count)
     if kind == "harmonics":  # 1, 2, ..., `number` whole cycles, repeated: x = 0 and 1 are alike
         return 2 * jnp.pi * (i % number + 1)
-    if kind in ("vaswani", "index"):  # the Transformer's (Vaswani et al.): from ω = 1 to 1e-4
+    if kind == "vaswani":  # the Transformer's (Vaswani et al.): from ω = 1 to 1e-4
         return 1e4 ** (-i / count)
     if kind == "cycles":  # from 1 to `number` cycles over the domain
         return 2 * jnp.pi * jnp.linspace(1, number, count)
@@ -182,10 +189,7 @@ def frequencies(kind: str, number: float, count: int) -> Array:  # (count,)
 def positional_encoding(x: Array, width: int, encoding: Encoding) -> Array:
     """γ(x): (d,) in the unit box -> (width,). Each coordinate has its own group of channels."""
     if width < 2 * len(encoding):
-        raise ValueError(f"--width must be at least {2 * len(encoding)} to hold this encoding")
-    if encoding and encoding[0][0] == "index":  # x becomes its node's number in a square grid
-        side = encoding[0][1]
-        x = jnp.round(x[:1] * (side - 1)) * side + jnp.round(x[1:] * (side - 1))
+        raise ValueError(f"the width must be at least {2 * len(encoding)} to hold this encoding")
     gamma = jnp.zeros(0, x.dtype)
     for coordinate, (kind, number) in zip(x, encoding, strict=False):  # no t? Its group stays 0
         omega = frequencies(kind, number, width // (2 * len(encoding))).astype(x.dtype)
@@ -249,7 +253,7 @@ def keys_and_values(blocks: list[Params], tokens: Array) -> list[tuple[Array, Ar
 
 
 def cross_attention(
-    blocks: list[Params], z: Array, keys_values: list, heads: int, head: Callable = one_head_fast
+    blocks: list[Params], z: Array, keys_values: list, heads: int, head: Callable | None = None
 ) -> Array:
     """One point's vector z, (p,), reads the tokens' keys and values, once in each block."""
     for i, (block, (k, v)) in enumerate(zip(blocks, keys_values, strict=True)):
@@ -295,31 +299,74 @@ def attention_deeponet(
     return read_out(params, cross_attention(params["cross"], tau + gamma(x), keys_values, heads))
 
 
+# That is enough for a first run. In the *diffusion-reaction* problem, a source f(x) heats a rod,
+# and u(x, t) is its temperature. Both models learn f -> u from 1000 solved examples:
+#
+#     python -c "import deeponet_attention as da; da.first_run()"
+
+
+def fit(model: Callable, params: Params, a: Array, x: Array, u: Array, steps: int) -> Params:
+    """Train by Adam, so that `model(params, a[i], x[j])` comes near to u[i, j]."""
+    optimizer = optax.adam(optax.cosine_decay_schedule(5e-3, steps))
+
+    def loss(params: Params, a: Array, x: Array, u: Array) -> Array:
+        at_points = jax.vmap(partial(model, params), in_axes=(None, 0))  # one function, many points
+        return jnp.mean((jax.vmap(at_points)(a, x) - u) ** 2)
+
+    @jax.jit
+    def step(params: Params, moments: Any, *batch: Array) -> tuple[Params, Any]:
+        updates, moments = optimizer.update(jax.grad(loss)(params, *batch), moments)
+        return optax.apply_updates(params, updates), moments
+
+    moments = optimizer.init(params)  # Adam's running means of the gradients
+    rng = np.random.default_rng(0)
+    for _ in range(steps):
+        i = rng.integers(len(a), size=8)  # 8 functions
+        j = rng.integers(len(x), size=(8, 32))  # and 32 points for each
+        params, moments = step(params, moments, a[i], x[j], u[i[:, None], j])
+    return params
+
+
+def first_run(steps: int = 2000) -> None:
+    """Print each model's relative error on 20 other sources: about 0.13 and 0.04."""
+    sources = solvers.random_smooth_field(np.random.default_rng(0), 1020)
+    a: Any = sources[..., None]  # (N, m, 1)
+    x: Any = unit_grid(100, 100)  # (P, 2): the nodes of an even grid on the unit square
+    u: Any = solvers.solve_diffusion_reaction(sources).reshape(1020, -1, 1)  # (N, P, 1)
+
+    def show(name: str, model: Callable, params: Params) -> None:
+        params = fit(model, params, a[:1000], x, u[:1000], steps)
+        on_grid = jax.jit(jax.vmap(model, in_axes=(None, None, 0)))
+        errors = [np.linalg.norm(on_grid(params, a[i], x) - u[i]) / np.linalg.norm(u[i])
+                  for i in range(1000, 1020)]  # fmt: skip
+        print(f"{name}: error {np.mean(errors):.2g}")
+
+    key = jax.random.key(0)
+    with_attention = partial(attention_deeponet, sensors=jnp.array(unit_grid(100)))
+    show("dot product", deeponet, init_deeponet(key, m=100, d=2, width=32))
+    show("cross-attention", with_attention, init_attention_deeponet(key, d=2, width=32))
+
+
+# That is the paper's point: the model whose points choose their sensors has a third of the error.
+# The rest of the file adds three more variants, two more PDEs, a loss that needs no solutions,
+# and better training, which lowers both errors by a factor of 50 or more.
+
+
 # 5. The five variants -------------------------------------------------------------------------
 #
-# A token knows one reading, but Burgers' keys need Φ, an integral over many. Variant 4 therefore
-# adds the branch's summary of a to each token, and variant 5 lets the tokens read each other.
-# Variant 3 does that too, but keeps the dot product. A table of switches makes all five from the
-# pieces above, in two halves: `encode` runs once for each function, `decode` once for each point.
+# A token knows only one reading, but what a reading means may depend on all the others: a wave
+# travels faster when the flow around it does. Variant 4 therefore adds the branch's summary of a
+# to each token, and variant 5 lets the tokens read each other. Variant 3 does that too, but keeps
+# the dot product. A table of switches makes all five from the pieces above.
 #
-# Two records say the rest. `Config` holds the choices that are ours to make; each of its fields
-# is also a command-line flag. `Problem` holds the facts of one PDE.
-
-MANY_SENSORS = 256  # past this, a pass through the tokens costs more than all else in a step
+# Three records say the rest. `Config` holds the choices that are ours to make, `Problem` the
+# facts of one PDE, and `Model` both of them, with the parameters.
 
 
-def in_chunks(head: Callable, q: Array, k: Array, v: Array, size: int = 32) -> Array:
-    """`head`, a few queries at a time if all their scores would overflow a CPU's cache."""
-    if len(q) <= MANY_SENSORS or jax.default_backend() != "cpu":
-        return head(q, k, v)
-    one_row = jax.checkpoint(lambda q: head(q[None], k, v)[0])  # a gradient redoes the scores
-    return jax.lax.map(one_row, q, batch_size=size)
-
-
-def self_attention(block: Params, tokens: Array, heads: int, head: Any = one_head_fast) -> Array:
+def self_attention(block: Params, tokens: Array, heads: int, head: Callable | None = None) -> Array:
     """Each of the tokens B reads all the others:  B <- LN(B + Attn(B W_Q, B W_K, B W_V))."""
     q, k, v = tokens @ block["q"], tokens @ block["k"], tokens @ block["v"]
-    return layer_norm(block["norm"], tokens + attention(q, k, v, heads, partial(in_chunks, head)))
+    return layer_norm(block["norm"], tokens + attention(q, k, v, heads, head))
 
 
 class Parts(NamedTuple):
@@ -329,7 +376,7 @@ class Parts(NamedTuple):
     cross_attention: bool  # from the point to the tokens; without it, a dot product
 
 
-VARIANTS = {
+VARIANTS: dict[int, Parts] = {
     1: Parts(branch=True,  tokens=False, self_attention=False, cross_attention=False),
     2: Parts(branch=False, tokens=True,  self_attention=False, cross_attention=True),
     3: Parts(branch=False, tokens=True,  self_attention=True,  cross_attention=False),
@@ -338,62 +385,50 @@ VARIANTS = {
 }  # fmt: skip
 
 
-# What each `--encoding` puts along each sort of axis, given `--max-cycles` n. The last two are the
-# paper's, and differ only in details that its text leaves open (section 7).
-ENCODINGS: dict[str, Callable[[int], dict]] = {
-    "tuned":   lambda n: dict(space=("waves", n),   periodic=("harmonics", n), time=("waves", 1)),
-    "paper":   lambda n: dict(space=("vaswani", 1), periodic=("harmonics", 4), time=("vaswani", 1)),
-    "aligned": lambda n: dict(space=("vaswani", 1), periodic=("harmonics", 4), time=("vaswani", 1)),
-}  # fmt: skip
-
-
-def setting(text: str, *choices: object, default: Any = MISSING) -> Any:
+def setting(text: str, *choices: object, default: Any) -> Any:
     return field(default=default, metadata={"help": text, "choices": choices or None})
 
 
 @dataclass(frozen=True)
 class Config:
-    """These defaults are what the command runs. `configure` suits them to other problems."""
+    """Each field is also a command-line flag. These defaults are what the command runs."""
 
     pde: str = setting("the problem", default="dr")
     variant: int = setting("the architecture; 1 is the classical DeepONet", *VARIANTS, default=2)
     loss: str = setting("what to learn from", "data", "physics", "both", default="data")
     depth: int = setting("cross-attention blocks, in variants 2, 4 and 5", default=1)
-    preset: str = setting("the source of the settings not given", default="cpu")
     width: int = setting("the latent width p", default=32)
     heads: int = setting("attention heads h; must divide the width", default=4)
     layers: int = setting("layers in the trunk, and in the branch", default=4)
-    encoding: str = setting("positional encodings", *ENCODINGS, default="tuned")
-    max_cycles: int = setting("cycles over the domain of an encoding's fastest wave", default=2)
-    # Training: sections 8 and 9.
     train_functions: int = setting("input functions in the training set", default=5000)
     functions: int = setting("functions drawn at each step", default=8)
     points: int = setting("points drawn for each of those functions", default=32)
     steps: int = setting("training steps", default=3000)
-    optimizer: str = setting("how to step", "adam", "muon", "gauss-newton", default="gauss-newton")
     learning_rate: float = setting("the peak learning rate", default=0.012)
+
+    # Skip the rest on a first reading: each is explained where it is used.
+    placement: str = setting("encode after the tokens' MLP only?", "after", "both", default="after")
+    encoding: str = setting("the positional encodings", default="tuned")
+    max_cycles: int = setting("cycles over the domain of an encoding's fastest wave", default=2)
+    boundary: str = setting("poisson's: learned, or built in", "soft", "exact", default="soft")
     condition_weight: float = setting("weight of the initial and boundary terms", default=1.0)
-    # Skip the rest on a first reading.
+    labelled: int = setting("with --loss both: functions that have a solution", default=20)
+    optimizer: str = setting("how to step", "adam", "muon", "gauss-newton", default="gauss-newton")
+    init: str = setting("initial values: see `init_params`", "plain", "balanced", default="plain")
+    preset: str = setting("the named set of values for the settings not given", default="cpu")
     finish_share: float = setting("gauss-newton: its share of the steps, after Muon", default=0.33)
     finish_functions: int = setting("gauss-newton: functions at each step", default=64)
     finish_points: int = setting("gauss-newton: points for each of those", default=4)
     finish_rate: float = setting("gauss-newton: the first step's length", default=0.4)
     finish_momentum: float = setting("gauss-newton: the momentum, below 1", default=0.95)
     damping: float = setting("gauss-newton: the damping, relative to the kernel", default=5e-6)
-    labelled: int = setting("with --loss both: functions that have a solution", default=20)
-    placement: str = setting("encode after the tokens' MLP only?", "after", "both", default="after")
-    boundary: str = setting("poisson's: learned, or built in", "soft", "exact", default="soft")
-    init: str = setting("initial values: see `init_params`", "plain", "balanced", default="plain")
     from_preset: InitVar[Mapping | None] = None  # the values that `configure` has filled in
 
     def __post_init__(self, from_preset: Mapping | None) -> None:
         object.__setattr__(self, "from_preset", from_preset)
         if from_preset is None and self.preset != "cpu":
-            raise ValueError(f"Config has the cpu preset: use configure(preset={self.preset!r})")
-        for each in fields(self):
-            value, choices = getattr(self, each.name), each.metadata["choices"]
-            if choices and value not in choices:
-                raise ValueError(f"{each.name} must be one of {choices}, not {value!r}")
+            raise Refusal(f"Config has the cpu preset: use configure(preset={self.preset!r})")
+        check_config(self)  # in section 11
 
 
 Field = Callable[[Array], Array]  # a function of one point, such as u: (d,) -> (c_u,)
@@ -410,6 +445,7 @@ class Problem:
     output_channels: int = 1
     residual: Mismatch | None = None  # the PDE, as in section 7; for the physics loss only
     conditions: Mapping[str, Mismatch] = field(default_factory=dict)  # initial, boundary, ...
+
     # Skip the rest on a first reading. docs/usage.md has those for a problem of your own.
     constrain: Callable | None = None  # (output, a, point) -> u: builds a condition in exactly
     output_scale: Any = 1.0  # u's rough size, since the physics loss has no solutions to measure
@@ -438,17 +474,34 @@ class Scale(NamedTuple):
         return x * np.array(self.size) + np.array(self.shift)
 
 
-def unit_box(points: np.ndarray) -> Scale:
-    """The scale under which each coordinate of these (n, d) points runs from 0 to 1."""
-    points = np.asarray(points, float)
-    extent = np.ptp(points, axis=0)
-    return Scale(tuple(points.min(axis=0)), tuple(np.where(extent > 0, extent, 1)))
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A pytree: `jit` and `grad` see its parameters, and take the "static" fields as constants."""
+
+    params: Params
+    config: Config = field(metadata={"static": True})
+    problem: Problem = field(metadata={"static": True})
+    a_scale: Scale = field(metadata={"static": True})
+    x_scale: Scale = field(metadata={"static": True})  # the problem's box <-> the unit box
+    u_scale: Scale = field(metadata={"static": True})
+    sensor_scale: Scale = field(metadata={"static": True})  # likewise, the sensors' extent
+
+    # Skip the rest on a first reading. They let other code watch the attention, or speed it up.
+    _: KW_ONLY
+    head: Callable = field(default_factory=lambda: one_head, metadata={"static": True})
+    mix: Callable = field(default_factory=lambda: self_attention, metadata={"static": True})
+    shares: Array | None = None  # how much each sensor counts, if `with_sensors` has moved them
+    experience: Any = field(default=None, metadata={"static": True})  # what it has trained on
 
 
 def init_variant(key: Array, config: Config, problem: Problem) -> Params:
     parts, p = VARIANTS[config.variant], config.width
     if not parts.tokens and (parts.self_attention or parts.cross_attention or not parts.branch):
-        raise ValueError(f"variant {config.variant} needs tokens, unless it has a branch alone")
+        raise Refusal(f"variant {config.variant} needs tokens, unless it has a branch alone")
+    encoded = max(len(problem.token_encoding), len(problem.query_encoding))
+    if parts.tokens and p < 2 * encoded:
+        raise Refusal(f"--width must be at least {2 * encoded} to hold the positional encoding")
     c_a, c_u = problem.input_channels, problem.output_channels
     keys = jax.random.split(key, 6 + config.depth)
     params: Params = {"trunk": init_trunk(keys[0], problem.box.shape[1], p, config.layers)}
@@ -466,79 +519,118 @@ def init_variant(key: Array, config: Config, problem: Problem) -> Params:
     return params
 
 
-def at_each(x: Array, width: int, encoding: Encoding) -> Array:  # γ: (n, d) -> (n, p)
-    return jax.vmap(partial(positional_encoding, width=width, encoding=encoding))(x)
+def gamma_at(x: Array, width: int, encoding: Encoding) -> Array:  # γ: (d,) -> (p,)
+    """`positional_encoding`, with one more kind: "index" encodes a node's number in a grid."""
+    side = dict(encoding).get("index")  # the nodes along each side of a square grid
+    if side is None:
+        return positional_encoding(x, width, encoding)
+    row, column = jnp.round(x * (side - 1))
+    return positional_encoding(jnp.array([row * side + column]), width, (("vaswani", 1),))
 
 
-def encode(
-    params: Params, config: Config, problem: Problem, a: Array, sensors: Array, head: Callable,
-    mix: Callable = self_attention,
-) -> Any:  # fmt: skip
-    """All that `decode` needs of a, (m, c_a): one p-vector, or tokens, keys and values."""
+def unit_sensors(model: Model) -> Array:  # (m, ·): their positions, in the unit box
+    dtype = model.params["trunk"][0]["w"].dtype
+    return jnp.asarray(model.sensor_scale.standardise(model.problem.sensors), dtype)
+
+
+# A model comes in two halves: `encode` runs once for each function, `decode` once for each point.
+
+
+def encode(model: Model, a: Array) -> Any:
+    """All that `decode` needs of a, (m, c_a): one p-vector, or each block's keys and values."""
+    params, config = model.params, model.config
     parts = VARIANTS[config.variant]
     b = mlp(params["branch"], a.ravel()) if parts.branch else 0.0
     if not parts.tokens:
         return b
-    gamma = at_each(sensors, config.width, problem.token_encoding)
+    gamma_of_sensor = partial(gamma_at, width=config.width, encoding=model.problem.token_encoding)
+    gamma = jax.vmap(gamma_of_sensor)(unit_sensors(model))
     extra = b + gamma if config.placement == "both" else b  # b is 0, except in variant 4
     tokens = tokenise(params, a, gamma, extra)
     if parts.self_attention:
-        tokens = mix(params["self"], tokens, config.heads, head)
+        tokens = model.mix(params["self"], tokens, config.heads, model.head)  # `self_attention`
     if parts.cross_attention:
-        return tokens, keys_and_values(params["cross"], tokens)
-    # Variant 3 takes the mean token: what a query of zeros reads, since it scores them all alike.
-    return head(jnp.zeros_like(tokens[:1]), tokens, tokens)[0]
+        return keys_and_values(params["cross"], tokens)
+    return jnp.average(tokens, axis=0, weights=model.shares)  # variant 3: the mean token
 
 
-def decode(
-    params: Params, config: Config, problem: Problem, context: Any, x: Array, head: Callable
-) -> Array:
-    """The output at one point of the unit box: (d,) -> (c_u,)."""
+def decode(model: Model, context: Any, x: Array) -> Array:
+    """The output at one point of the unit box: (d,) -> (c_u,). `context` comes from `encode`."""
+    params, config = model.params, model.config
     tau = trunk(params["trunk"], x)
     if not VARIANTS[config.variant].cross_attention:
         return dot_product(context, tau, params["bias"])
-    z = tau + positional_encoding(x, config.width, problem.query_encoding)
-    _, keys_values = context
-    return read_out(params, cross_attention(params["cross"], z, keys_values, config.heads, head))
+    z = tau + gamma_at(x, config.width, model.problem.query_encoding)
+    z = cross_attention(params["cross"], z, context, config.heads, model.head)
+    return read_out(params, z)
 
 
-# 6. A model, in physical units ----------------------------------------------------------------
+# 6. Standardised numbers, and physical units --------------------------------------------------
 #
-# `encode` and `decode` work on standardised numbers. A `Model` adds the scales that lead there
-# and back. It is a pytree: `jit` and `grad` see its parameters, and take the "static" fields
-# as constants.
+# `encode` and `decode` work on *standardised* numbers. As in the paper, each channel of the
+# inputs and of the solutions is shifted and scaled to mean 0 and standard deviation 1 over the
+# training set. Coordinates are scaled to run from 0 to 1. A model keeps these scales, so that its
+# user, and the PDE, see physical units only.
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
-class Model:
-    params: Params
-    config: Config = field(metadata={"static": True})
-    problem: Problem = field(metadata={"static": True})
-    a_scale: Scale = field(metadata={"static": True})
-    x_scale: Scale = field(metadata={"static": True})  # the problem's box <-> the unit box
-    u_scale: Scale = field(metadata={"static": True})
-    sensor_scale: Scale = field(metadata={"static": True})  # likewise, the sensors' extent
-    # Swap these to watch the attention, or to compute it in another way.
-    _: KW_ONLY
-    head: Callable = field(default_factory=lambda: one_head_fast, metadata={"static": True})
-    mix: Callable = field(default_factory=lambda: self_attention, metadata={"static": True})
-    decode: Callable = field(default_factory=lambda: decode, metadata={"static": True})
+class Data(NamedTuple):
+    inputs: Any  # (N, m, c_a)
+    points: Any = None  # (P, d), or (N, P, d) if each function has its own
+    values: Any = None  # (N, P, c_u). Physics needs none; with both losses, the first few will do.
+
+
+def unit_box(points: np.ndarray) -> Scale:
+    """The scale under which each coordinate of these (n, d) points runs from 0 to 1."""
+    points = np.asarray(points, float)
+    extent = np.ptp(points, axis=0)
+    return Scale(tuple(points.min(axis=0)), tuple(np.where(extent > 0, extent, 1)))
+
+
+def channel_scale(x: np.ndarray) -> Scale:
+    """The mean and standard deviation of each channel of (N, ·, channels), in float64."""
+    mean = x.mean(axis=(0, 1), dtype=float)
+    variance = np.mean([((function - mean) ** 2).mean(axis=0) for function in x], axis=0)
+    varies = x.max(axis=(0, 1)) > x.min(axis=(0, 1))
+    return Scale(tuple(mean), tuple(np.where(varies, np.sqrt(variance), 1)))
+
+
+def new_model(params: Params, config: Config, problem: Problem, data: Data) -> Model:
+    """A model with the scales of this training set."""
+    if config.loss == "data":
+        u_scale = channel_scale(data.values)
+    else:  # the physics loss may not look at solutions, so the problem states their rough size
+        ones = np.ones(problem.output_channels)
+        u_scale = Scale(tuple(ones * problem.output_offset), tuple(ones * problem.output_scale))
+    a_scale, x_scale = channel_scale(data.inputs), unit_box(problem.box)
+    return Model(params, config, problem, a_scale, x_scale, u_scale, unit_box(problem.sensors))
+
+
+def standardised(model: Model, data: Data) -> Data:
+    """The data to train on, in float32. It is scaled first, so that an offset costs no digits."""
+
+    def scaled(scale: Scale, x: np.ndarray | None) -> Array | None:
+        if x is None:
+            return None
+        result = np.empty(x.shape, np.float32)
+        for i, row in enumerate(x):  # one at a time, to spare memory
+            result[i] = scale.standardise(row)
+        return jax.device_put(result)
+
+    return Data(*map(scaled, (model.a_scale, model.x_scale, model.u_scale), data))
 
 
 def network(model: Model, a: Array) -> Field:
     """Encode a once, and return u as a function of one point. a, x and u are standardised."""
-    params, config, problem = model.params, model.config, model.problem
-    dtype = params["trunk"][0]["w"].dtype
-    sensors = jnp.asarray(model.sensor_scale.standardise(problem.sensors), dtype)
-    context = encode(params, config, problem, a.astype(dtype), sensors, model.head, model.mix)
+    dtype = model.params["trunk"][0]["w"].dtype
+    context = encode(model, a.astype(dtype))
+    constrain = model.problem.constrain
 
     def u(x: Array) -> Array:
-        output = model.decode(params, config, problem, context, x.astype(dtype), model.head)
-        if problem.constrain is None:
+        output = decode(model, context, x.astype(dtype))
+        if constrain is None:
             return output
-        output = model.u_scale.restore(output)
-        output = problem.constrain(output, model.a_scale.restore(a), model.x_scale.restore(x))
+        output = model.u_scale.restore(output)  # `constrain` is written in physical units
+        output = constrain(output, model.a_scale.restore(a), model.x_scale.restore(x))
         return model.u_scale.standardise(output)
 
     return u
@@ -576,6 +668,14 @@ REACTION = 0.01
 VISCOSITY = 0.01
 CONDUCTIVITY = 0.01
 
+# What each `--encoding` puts along each sort of axis, given `--max-cycles` n. The last two are the
+# paper's, and differ only in details that its text leaves open.
+ENCODINGS: dict[str, Callable[[int], dict]] = {
+    "tuned":   lambda n: dict(space=("waves", n),   periodic=("harmonics", n), time=("waves", 1)),
+    "paper":   lambda n: dict(space=("vaswani", 1), periodic=("harmonics", 4), time=("vaswani", 1)),
+    "aligned": lambda n: dict(space=("vaswani", 1), periodic=("harmonics", 4), time=("vaswani", 1)),
+}  # fmt: skip
+
 
 def derivatives(u: Field, point: Array) -> tuple[Array, list[Array], list[Array]]:
     """u, [∂u/∂x_i] and [∂²u/∂x_i²] at a point. Under `jit`, those left unused cost nothing."""
@@ -598,7 +698,10 @@ def interpolate(grid: Array, point: Array) -> Array:
 
 
 def diffusion_reaction(config: Config) -> Problem:
-    """u_t = D u_xx + k u² + f(x),  with u = 0 at t = 0, x = 0 and x = 1.  The input is f."""
+    """A rod that is heated by a source f, and a little by its own temperature. The input is f.
+
+    u_t = D u_xx + k u² + f(x),  with u = 0 at t = 0, x = 0 and x = 1.
+    """
     # The solver takes f to be a spline between the sensors. The residual must see the same f.
     spline = solvers.spline_matrix(100, np.linspace(0, 1, 16 * 99 + 1))  # to a 16× finer grid
 
@@ -629,7 +732,11 @@ def diffusion_reaction(config: Config) -> Problem:
 
 
 def burgers(config: Config) -> Problem:
-    """u_t + u u_x = ν u_xx,  with u and u_x periodic in x.  The input is u at t = 0."""
+    """A flow that carries itself along, and so steepens into fronts. The input is u at t = 0.
+
+    u_t + u u_x = ν u_xx,  with u and u_x periodic in x.
+    Its exact solution is one head of attention: see examples/cole_hopf.py.
+    """
 
     def residual(field: Field, a: Array, point: Array) -> Array:
         u, (u_x, u_t), (u_xx, _) = derivatives(field, point)
@@ -664,7 +771,10 @@ def zero_on_the_edge(output: Array, a: Array, point: Array) -> Array:
 
 
 def poisson(config: Config) -> Problem:
-    """κ (u_xx + u_yy) + f(x, y) = 0,  with u = 0 on the edge.  The input is f."""
+    """The steady temperature of a plate that is heated by a rough source f. The input is f.
+
+    κ (u_xx + u_yy) + f(x, y) = 0,  with u = 0 on the edge.
+    """
 
     def residual(field: Field, a: Array, point: Array) -> Array:
         _, _, (u_xx, u_yy) = derivatives(field, point)
@@ -706,12 +816,6 @@ BENCHMARKS: dict[str, tuple[Callable, Callable, Callable]] = {
 }  # fmt: skip
 
 
-class Data(NamedTuple):
-    inputs: Any  # (N, m, c_a)
-    points: Any = None  # (P, d), or (N, P, d) if each function has its own
-    values: Any = None  # (N, P, c_u). Physics needs none; with both losses, the first few will do.
-
-
 def data_set(pde: str, stream: int, count: int, solved: bool = True) -> Data:
     """Functions from one random stream: 0 is to train on, 1 is held out, and 2 is for tuning."""
     _, random_inputs, solve = BENCHMARKS[pde]
@@ -720,6 +824,31 @@ def data_set(pde: str, stream: int, count: int, solved: bool = True) -> Data:
         return Data(a.reshape(count, -1, 1))
     u = solve(a)
     return Data(a.reshape(count, -1, 1), unit_grid(*u.shape[1:]), u.reshape(count, -1, 1))
+
+
+class Task(NamedTuple):
+    problem: Problem
+    train: Data
+    test: Data
+
+
+def problem_for(config: Config) -> Problem:
+    if config.pde not in BENCHMARKS:
+        raise Refusal(f"{config.pde} is none of {list(BENCHMARKS)}: give `run` its task")
+    problem = BENCHMARKS[config.pde][0](config)
+    if config.boundary == "exact" and problem.constrain is None:
+        raise Refusal("--boundary exact needs a problem that builds it in, as poisson does")
+    return problem
+
+
+def benchmark(config: Config, validation: bool = False) -> Task:
+    """One of the paper's problems, with its data. To tune, score on the `validation` functions."""
+    problem = problem_for(config)
+    data = data_set(config.pde, 0, config.train_functions, solved=config.loss == "data")
+    if config.loss == "both":  # all the inputs, and the solutions of the first few
+        labelled = data_set(config.pde, 0, min(config.labelled, config.train_functions))
+        data = labelled._replace(inputs=data.inputs)
+    return Task(problem, data, data_set(config.pde, 2 if validation else 1, 200))
 
 
 # 8. The two losses ----------------------------------------------------------------------------
@@ -792,20 +921,22 @@ def batch_loss(model: Model, data: Data, key: Array, first: int = 0) -> tuple[Ar
     return jnp.array([weight(model, name) * terms[name] for name in terms]).sum(), terms
 
 
-# 9. Training, scoring, and a first run --------------------------------------------------------
+# 9. Training and scoring ----------------------------------------------------------------------
 #
-# One compiled call takes several steps of gradient descent. A step's randomness depends only on
-# the seed and the step's number, so a run that is stopped and resumed draws the same batches.
-# The score of a held-out function is its relative L2 error,
-# ‖prediction - reference‖ / ‖reference‖ over the whole grid, in physical units.
+# One compiled call takes a *stretch* of several steps. A step's randomness depends only on the
+# seed and the step's number, so a run that is stopped and resumed draws the same batches.
+#
+# The paper's method steps by Adam, which scales each weight's update by the usual size of its
+# gradient. *Muon* scales a whole matrix's update instead, so that all of its directions learn at
+# the same pace. Our default begins with Muon, and ends with the finish of section 10.
 
 STRETCH = 10  # steps in one call. As the number is fixed, a GPU need not wait for the host.
 
 
 class State(NamedTuple):
     model: Model
-    optimizer: Any  # what it remembers, such as running means of the gradients
-    step: Any = 0
+    optimizer: Any  # what it remembers, such as running means ("moments") of the gradients
+    step: Any = np.int32(0)
 
 
 def make_optimizer(peak_rate: float, steps: int, adam: bool = False) -> Any:
@@ -813,15 +944,26 @@ def make_optimizer(peak_rate: float, steps: int, adam: bool = False) -> Any:
         done = (step + 0.5) / steps
         return peak_rate * jnp.minimum(done / 0.02, 1) * (1 - done) ** 2
 
-    # Both keep running means ("moments") of the gradients. Adam scales each weight's update
-    # separately; Muon scales a whole matrix's, so that all its directions learn at the same pace.
     update = optax.adam(rate) if adam else optax.contrib.muon(rate, beta=0.98)
     return optax.chain(optax.clip_by_global_norm(1.0), update)
 
 
 def optimizer_for(config: Config, schedule: tuple | None = None) -> Any:
     peak_rate, steps = schedule or (config.learning_rate, config.steps)
-    return make_optimizer(peak_rate, steps, adam=config.optimizer == "adam")
+    optimizer = make_optimizer(peak_rate, steps, adam=config.optimizer == "adam")
+    if jax.default_backend() == "cpu":
+        return optimizer
+    # Muon's update has a short loop, which is slow on a GPU. `disable_jit` writes its turns out.
+    unrolled = jax.disable_jit()(optimizer.update)
+    return optax.GradientTransformation(optimizer.init, unrolled)
+
+
+def first_state(model: Model) -> State:
+    return State(model, optimizer_for(model.config).init(model))
+
+
+def seed_keys(seed: int) -> Array:  # one key for the initial values, and one for the batches
+    return jax.random.split(jax.random.key(seed))
 
 
 def repeat(take_step: Callable, state: State, stop: int) -> tuple[State, dict[str, Array]]:
@@ -843,15 +985,50 @@ def descend(state: State, data: Data, key: Array, stop: int, schedule: tuple) ->
         model, moments, step = state
         step_key = jax.random.fold_in(key, step)  # a key for this step alone
         grads, terms = jax.grad(batch_loss, has_aux=True)(model, data, step_key)  # of the total
-        with jax.disable_jit(jax.default_backend() != "cpu"):  # on a GPU, unrolls Muon's loops
-            updates, moments = optimizer_for(model.config, schedule).update(grads, moments, model)
+        updates, moments = optimizer_for(model.config, schedule).update(grads, moments, model)
         return State(optax.apply_updates(model, updates), moments, step + 1), terms
 
     return repeat(take_step, state, stop)
 
 
+def descent_steps(config: Config) -> int:
+    """Those before the finish. With `--optimizer adam` or `muon`, that is all of them."""
+    share = config.finish_share if config.optimizer == "gauss-newton" else 0
+    return config.steps - int(share * config.steps)
+
+
+def train(
+    state: State, data: Data, key: Array, pause_every: int = 1000
+) -> Iterator[tuple[int, State, dict[str, Array]]]:
+    """The training loop. After each stretch it yields the step, the state and each step's losses.
+
+    The paper's method takes only the first branch of the `if`. The others are in section 10.
+    """
+    config = state.model.config
+    switch, judgements = descent_steps(config), judged_steps(config)
+    step = int(state.step)
+    while step < config.steps:
+        next_pause = (step // pause_every + 1) * pause_every  # for a caller who saves the state
+        ends = [step + STRETCH, next_pause, switch, *judgements, config.steps]
+        stop = min(end for end in ends if end > step)
+        if step == switch:
+            state = begin_finish(state)
+
+        if step < switch:
+            state, losses = descend(state, data, key, stop, (config.learning_rate, switch))
+        elif not state.optimizer.given_up:
+            state, losses = finish(state, data, key, stop)
+        else:
+            state, losses = descend_instead(state, data, key, stop)
+
+        if stop in judgements:
+            state = judged(state, data, key)
+        yield stop, state, {name: each[: stop - step] for name, each in losses.items()}
+        step = stop
+
+
 def relative_errors(predicted: np.ndarray, reference: np.ndarray) -> np.ndarray:
-    """(N, P, c_u) twice -> (N, c_u)."""
+    """Each function's score, ‖predicted - reference‖ / ‖reference‖: (N, P, c_u) -> (N, c_u)."""
     predicted, reference = np.asarray(predicted, float), np.asarray(reference, float)
     if predicted.shape != reference.shape:
         raise ValueError(f"cannot score shape {predicted.shape} against {reference.shape}")
@@ -862,29 +1039,12 @@ def relative_errors(predicted: np.ndarray, reference: np.ndarray) -> np.ndarray:
     return np.linalg.norm(predicted - reference, axis=1) / np.where(size > 0, size, 1)
 
 
-def first_run(steps: int = 2000) -> float:
-    """Learn diffusion-reaction from its PDE alone, and return the mean held-out error.
-
-    python -c "import deeponet_attention as da; print(da.first_run())"
-    """
-    config = Config(loss="physics", optimizer="muon", points=16, steps=steps)
-    problem = diffusion_reaction(config)
-    init_key, key = jax.random.split(jax.random.key(0))
-    params = init_variant(init_key, config, problem)
-    as_is = Scale((0.0,), (1.0,))  # this problem's numbers are near 1 already
-    model = Model(params, config, problem, as_is, as_is, as_is, as_is)
-
-    data = data_set("dr", stream=0, count=1000, solved=False)  # inputs only
-    state = State(model, optimizer_for(config).init(model))
-    while state.step < steps:
-        state, _ = descend(state, data, key, steps, (config.learning_rate, steps))
-
-    inputs, points, values = data_set("dr", stream=1, count=20)  # other functions
-    predicted = np.array([apply(state.model, a, points) for a in inputs])
-    return relative_errors(predicted, values).mean()
+# ==============================================================================================
+# The paper's method ends here. To see how the command runs it, skip to section 11.
+# ==============================================================================================
 
 
-# 10. Optional: a Gauss–Newton finish ----------------------------------------------------------
+# 10. Our addition: a Gauss–Newton finish ------------------------------------------------------
 #
 # Gradient descent crawls once the error is small. But a batch's loss is a sum of n squares, ‖r‖²,
 # and near the weights w, r is nearly linear:  r(w - φ) ≈ r - J φ.  So solve J φ = r. With far
@@ -942,12 +1102,7 @@ def gauss_newton_step(
 
 # So far, any least-squares fit would do. The rest suits the step to our models, and guards it.
 CANDIDATES = 4  # points drawn for each that is kept
-
-
-def descent_steps(config: Config) -> int:
-    """Those before the finish: all of them, with another optimiser."""
-    share = config.finish_share if config.optimizer == "gauss-newton" else 0
-    return config.steps - int(share * config.steps)
+MANY_SENSORS = 256  # past this, a pass through the tokens costs more than all else in a step
 
 
 def movable(model: Model) -> Params:
@@ -956,44 +1111,6 @@ def movable(model: Model) -> Params:
     if "embed" in model.params and len(model.problem.sensors) > MANY_SENSORS:
         fixed.append("branch")  # variant 4's: with so many weights, it blows up on a few functions
     return {name: part for name, part in model.params.items() if name not in fixed}
-
-
-def self_attention_regrouped(block: Params, tokens: Array, heads: int, head: Callable) -> Array:
-    """`self_attention` of fixed tokens B. A row of J then needs no (m, m) derivatives.
-
-    A head reads the mean of its values v under the weights softmax(s Bᵀ), with s = q W_Kᵀ / √d_k.
-    That mean's derivative by s is the covariance of v and B, which one pass finds for all rows.
-    """
-    fixed, (m, p) = jax.lax.stop_gradient, tokens.shape
-
-    def linearised(q: Array, w_k: Array, w_v: Array) -> Array:  # (m, d_k), then (p, d_k) twice
-        one_and_v = jnp.hstack([jnp.ones_like(q[:, :1]), tokens @ w_v])
-        products = (one_and_v[:, :, None] * tokens[:, None]).reshape(m, -1)
-        means = in_chunks(head, *fixed((q, tokens @ w_k, products)), size=256).reshape(m, -1, p)
-        read = means[:, 0] @ w_v
-        covariance = means[:, 1:] - fixed(read)[:, :, None] * means[:, :1]  # (m, d_k, p)
-        change = jnp.sum(covariance @ w_k * q[:, None], axis=2) / q.shape[1] ** 0.5
-        return read + (change - fixed(change))  # adds 0, but with the derivative of `change`
-
-    read = attention(tokens @ block["q"], block["k"], block["v"], heads, linearised)
-    return layer_norm(block["norm"], tokens + read)
-
-
-def decode_regrouped(
-    params: Params, config: Config, problem: Problem, context: Any, x: Array, head: Callable
-) -> Array:
-    """`decode`, with (q W_Kᵀ) Bᵀ for q (B W_K)ᵀ. A row of J then needs no (m, p) derivatives."""
-    if not VARIANTS[config.variant].cross_attention:
-        return decode(params, config, problem, context, x, head)
-    (tokens, _), p, h = context, config.width, config.heads
-
-    def all_heads(q: Array, w_k: Array, w_v: Array) -> Array:  # (1, p), (p, p), (p, p) -> (1, p)
-        queries = jnp.einsum("hd,phd->hp", q.reshape(h, -1), w_k.reshape(p, h, -1))
-        read = head(h**0.5 * queries, tokens, tokens)  # √h, since `head` now divides by √p
-        return jnp.einsum("hp,phd->hd", read, w_v.reshape(p, h, -1)).reshape(1, p)
-
-    matrices = [(block["k"], block["v"]) for block in params["cross"]]
-    return decode(params, replace(config, heads=1), problem, (tokens, matrices), x, all_heads)
 
 
 def picked(mismatch: Callable, functions: Array, key: Array, count: int) -> Array:
@@ -1026,17 +1143,19 @@ def first_held_back(data: Data) -> int:  # the last twentieth of the functions j
     return len(data.inputs) * 19 // 20
 
 
+def is_zero(phi: Params) -> Array:  # which is how `gauss_newton` reports a failure
+    numbers, _ = ravel_pytree(phi)
+    return jnp.all(numbers == 0)
+
+
 def finishing_step(state: State, data: Data, key: Array) -> tuple[State, dict[str, Array]]:
     model, memory, step = state
     config, problem, params = model.config, model.problem, movable(model)
     many = len(problem.sensors) > MANY_SENSORS
-    costly = many and "self" in params
-    regrouped = replace(model, decode=decode_regrouped)
-    if costly:
-        regrouped = replace(regrouped, mix=self_attention_regrouped)
+    in_turn = many and "self" in params
 
     def mismatch(name: str, params: Params, i: Array, key: Array) -> Array:  # a key is a point
-        trial = replace(regrouped, params=model.params | params)
+        trial = replace(model, params=model.params | params)
         r = mismatches(trial, data, i, key, 1)[name].ravel()
         # Several channels make one row: summed with random signs, their squares add, on average.
         signs = jax.random.rademacher(jax.random.fold_in(key, 1), r.shape) if r.size > 1 else 1
@@ -1051,14 +1170,15 @@ def finishing_step(state: State, data: Data, key: Array) -> tuple[State, dict[st
         points = jax.random.split(term_key, (len(drawn), count))
         if name == "data" and not many:
             points = picked(partial(mismatch, name, params), drawn, term_key, count)
-        terms.append((weight(model, name), partial(mismatch, name), drawn, points, costly))
+        terms.append((weight(model, name), partial(mismatch, name), drawn, points, in_turn))
 
     rate = config.finish_rate * (config.steps - step) / (config.steps - descent_steps(config))
     rate, damping = rate / 2.0**memory.setbacks, config.damping * 10.0**memory.setbacks
     params, phi, losses = gauss_newton_step(
         params, memory.phi, terms, rate, config.finish_momentum, damping
     )
-    memory = memory._replace(phi=phi, unsolved=memory.unsolved + ~ravel_pytree(phi)[0].any())
+    unsolved = jnp.where(is_zero(phi), memory.unsolved + 1, memory.unsolved)
+    memory = memory._replace(phi=phi, unsolved=unsolved)
     state = State(replace(model, params=model.params | params), memory, step + 1)
     return state, dict(zip(names, losses, strict=True))
 
@@ -1103,7 +1223,7 @@ def judged(state: State, data: Data, key: Array) -> State:
         return State(model if loss < min(1.5, memory.gain) * lowest else memory.best, memory, step)
     if memory.given_up:
         return State(model, memory, step)
-    if not loss < 4 * lowest or not ravel_pytree(memory.phi)[0].any():  # far worse, NaN, or stuck
+    if not loss < 4 * lowest or is_zero(memory.phi):  # far worse, NaN, or stuck
         phi = optax.tree.zeros_like(memory.phi)
         model, memory = memory.best, memory._replace(phi=phi, setbacks=memory.setbacks + 1)
     if memory.setbacks > 3 or (step - switch >= 0.3 * (steps - switch) and memory.gain < 2):
@@ -1112,42 +1232,32 @@ def judged(state: State, data: Data, key: Array) -> State:
     return State(model, memory, step)
 
 
-def descend_instead(state: State, data: Data, key: Array, steps: range) -> tuple[State, dict]:
-    """Muon starts afresh, more gently, and takes three stretches for each step that was left."""
-    model, memory, _ = state
-    done, total = (3 * STRETCH * int(n - memory.given_up) for n in (steps[0], model.config.steps))
-    muon, losses = State(model, memory.moments, np.int32(done)), []
+def descend_instead(state: State, data: Data, key: Array, stop: int) -> tuple[State, dict]:
+    """Muon starts afresh, more gently. It takes three stretches in place of each finishing step."""
+    model, memory, step = state
+    given_up, count = int(memory.given_up), stop - int(step)
+    done = 3 * STRETCH * (int(step) - given_up)
+    total = 3 * STRETCH * (model.config.steps - given_up)
     key, schedule = jax.random.fold_in(key, total), (model.config.learning_rate / 3, total)
-    for _ in range(3 * len(steps)):
+
+    muon, stretches = State(model, memory.moments, np.int32(done)), []
+    for _ in range(3 * count):
         muon, terms = descend(muon, data, key, total, schedule)
-        losses.append(terms)
-    state = State(muon.model, memory._replace(moments=muon.optimizer), np.int32(steps.stop))
-    return state, jax.tree.map(lambda *each: np.reshape(each, (len(steps), -1)).mean(1), *losses)
+        stretches.append(terms)
+
+    losses = {}  # for each finishing step, the mean over the steps that replaced it
+    for name in terms:
+        losses[name] = np.reshape([each[name] for each in stretches], (count, -1)).mean(axis=1)
+    return State(muon.model, memory._replace(moments=muon.optimizer), np.int32(stop)), losses
 
 
-def take_steps(state: State, data: Data, key: Array, step: int, stop: int) -> tuple[State, dict]:
-    """One stretch from `step`, of whichever kind is due."""
-    config, switch = state.model.config, descent_steps(state.model.config)
-    if step < switch:
-        return descend(state, data, key, stop, (config.learning_rate, switch))
-    state = begin_finish(state) if step == switch else state
-    if state.optimizer.given_up:
-        return descend_instead(state, data, key, range(step, min(stop, step + STRETCH)))
-    return finish(state, data, key, stop)
+# 11. Presets, and the command -----------------------------------------------------------------
+#
+# A *preset* is a named set of values for `Config`. "cpu" is our default, sized for minutes on two
+# cores. "paper" is the paper's method, sized for a GPU. Each line below gives only what differs
+# from `Config`, or from the lines before it. None depends on the variant, because the variants
+# are to be compared on equal terms.
 
-
-# ==============================================================================================
-# The tutorial ends here. What follows runs it, with the help of deeponet_support/, which has the
-# flags, checks, files and messages. Cut the file at this line, and `first_run` still works.
-# ==============================================================================================
-
-from deeponet_support import (  # noqa: E402, I001
-    checkpoints, checks, console, experience, figures, fingerprints, flags, folders, host,
-    jobs, moved_sensors, progress, scales, scores, settings, units,
-)  # fmt: skip
-
-# Presets. Each line gives only what differs from `Config`, or from the lines before it. None
-# depends on the variant, because the comparison is controlled.
 PRESETS: dict[str, dict[str, Any]] = {
     "cpu": {},
     "paper": dict(width=128, layers=6, encoding="aligned", placement="both", init="balanced",
@@ -1187,40 +1297,46 @@ BUDGETS: dict[tuple, dict[str, Any]] = {  # otherwise
 
 
 def configure(**given: Any) -> Config:
-    """A checked `Config`: the given settings, and the preset's for the rest."""
-    given = settings.checked_values(Config, given, pde=BENCHMARKS, preset=PRESETS)
+    """A `Config` with the given settings, and the preset's for the rest."""
     defaults = asdict(Config())
+    for name in given.keys() - defaults.keys():
+        raise Refusal(f"no setting is called {name}; choose from {', '.join(defaults)}")
+    for name, known in ("pde", BENCHMARKS), ("preset", PRESETS):
+        if given.get(name, defaults[name]) not in known:
+            raise Refusal(f"{flag(name)} must be one of {tuple(known)}, not {given[name]!r}")
+
     asked = defaults | PRESETS[given.get("preset", "cpu")] | given
     cell = asked["preset"], asked["pde"], "data" if asked["loss"] == "data" else "physics"
     with_finish = (asked["preset"], asked["optimizer"]) == ("cpu", "gauss-newton")
     values = defaults | PRESETS[asked["preset"]]
     for key in cell[:1], cell[:2], cell:
         values |= (FINISH_BUDGETS if with_finish else BUDGETS).get(key, {})
-    values["heads"] = math.gcd(values["heads"], (values | given)["width"])
+    if isinstance(width := (values | given)["width"], Integral):
+        values["heads"] = math.gcd(values["heads"], int(width))  # so that they divide a given width
     filled = {name: value for name, value in values.items() if name not in given}
-    return settings.checked(Config(**filled, **given, from_preset=filled), VARIANTS)
+    return Config(**filled, **given, from_preset=filled)
 
 
-class Task(NamedTuple):
-    problem: Problem
-    train: Data
-    test: Data
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
-def problem_for(config: Config) -> Problem:
-    if config.pde not in BENCHMARKS:
-        raise ValueError(f"{config.pde} is none of {list(BENCHMARKS)}: give `run` its task")
-    return BENCHMARKS[config.pde][0](config)
-
-
-def benchmark(config: Config, validation: bool = False) -> Task:
-    """One of the paper's problems, with its data. To tune, score on the `validation` functions."""
-    problem = problem_for(config)
-    train = data_set(config.pde, 0, config.train_functions, solved=config.loss == "data")
-    if config.loss == "both":
-        labelled = data_set(config.pde, 0, min(config.labelled, config.train_functions))
-        train = labelled._replace(inputs=train.inputs)
-    return Task(problem, train, data_set(config.pde, 2 if validation else 1, 200))
+def check_config(config: Config) -> None:
+    for each in fields(config):
+        value = getattr(config, each.name)
+        choices = tuple(ENCODINGS) if each.name == "encoding" else each.metadata["choices"]
+        if choices and value not in choices:
+            raise Refusal(f"{flag(each.name)} must be one of {choices}, not {value!r}")
+        if each.type is int and not (isinstance(value, Integral) and int(value) > 0):
+            raise Refusal(f"{flag(each.name)} must be a positive whole number, not {value!r}")
+        if each.type is float and not (isinstance(value, Real) and 0 < float(value) < math.inf):
+            raise Refusal(f"{flag(each.name)} must be a positive number, not {value!r}")
+    if config.finish_share > 1 or config.finish_momentum >= 1:
+        raise Refusal("--finish-share must be at most 1, and --finish-momentum below 1")
+    if config.width % config.heads:
+        raise Refusal(f"--heads {config.heads} must divide --width {config.width}")
+    if config.depth > 1 and not VARIANTS[config.variant].cross_attention:
+        raise Refusal(f"variant {config.variant} has no cross-attention: leave --depth at 1")
 
 
 def init_params(key: Array, config: Config, problem: Problem) -> Params:
@@ -1237,7 +1353,8 @@ def init_params(key: Array, config: Config, problem: Problem) -> Params:
     # Over [0, 1], the Transformer's γ is a large constant and a faint slope. Let the biases cancel
     # the constant, make the readings fainter still, and have the token network amplify both.
     sensors = jnp.asarray(unit_box(problem.sensors).standardise(problem.sensors))
-    gamma = at_each(sensors, config.width, problem.token_encoding)
+    at_sensor = partial(gamma_at, width=config.width, encoding=problem.token_encoding)
+    gamma = jax.vmap(at_sensor)(sensors)
     spread = float(gamma.var(axis=0).mean()) ** 0.5
     spread = spread if spread > 0.01 else 1.0  # with no slope at all, there is nothing to amplify
     embed = params["embed"][0]
@@ -1253,7 +1370,7 @@ def init_params(key: Array, config: Config, problem: Problem) -> Params:
     if "cross" not in params:
         return params
 
-    at_point = partial(positional_encoding, width=config.width, encoding=problem.query_encoding)
+    at_point = partial(gamma_at, width=config.width, encoding=problem.query_encoding)
     points = jnp.array(np.random.default_rng(0).random((1024, problem.box.shape[1])))
     params["trunk"][-1]["b"] -= jax.vmap(at_point)(points).mean(axis=0)
     params["cross"][0]["v"] *= 3  # since the readings are faint
@@ -1265,89 +1382,58 @@ def init_params(key: Array, config: Config, problem: Problem) -> Params:
     return params
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
-class Trained(Model):  # a model that remembers what it has seen
-    experience: Any = field(metadata={"static": True})
+@solvers.one_lapack_thread()
+def run_alone(config: Config, seed: int, task: Task) -> float:
+    """A whole run with nothing but this file and solvers.py: train, score, and print."""
+    problem, training, held_out = task
+    init_key, key = seed_keys(seed)
+    model = new_model(init_params(init_key, config, problem), config, problem, training)
+
+    begun = shown = time.perf_counter()
+    for step, state, losses in train(first_state(model), standardised(model, training), key):
+        model = state.model
+        if time.perf_counter() - shown > 3 or step == config.steps:
+            shown = time.perf_counter()
+            terms = "  ".join(f"{name} loss {each.mean():.2e}" for name, each in losses.items())
+            print(f"step {step:>6}/{config.steps}  {terms}", flush=True)
+            if step <= descent_steps(config) and not np.isfinite(ravel_pytree(losses)[0]).all():
+                sys.exit(f"error: the loss is not finite by step {step}: lower --learning-rate")
+    seconds = time.perf_counter() - begun
+
+    predicted = np.array([apply(model, a, held_out.points) for a in held_out.inputs])
+    error = relative_errors(predicted, held_out.values).mean()
+    count = sum(weights.size for weights in jax.tree.leaves(model.params))
+    print(f"seed {seed}: {count:,} parameters, relative L2 error {error:.2e}, {seconds:.0f} s")
+    if isinstance(state.optimizer, Finish) and state.optimizer.given_up:
+        print(f"the finish did not help, so Muon took over at step {state.optimizer.given_up}")
+    return error
 
 
-def shapes(config: Config, problem: Problem) -> Params:
-    return jax.eval_shape(lambda: init_variant(jax.random.key(0), config, problem))
+def command_alone(seeds: Sequence[int], **given: Any) -> None:
+    """The command, when deeponet_support/ is missing."""
+    for name in given.keys() & {"out", "start", "checkpoint_every"}:
+        raise Refusal(f"{flag(name)} needs the folder deeponet_support/ beside this file")
+    config = configure(**given)
+    task = benchmark(config)
+    if task.problem.unit_free and config.loss != "data":
+        raise Refusal("unit_free=True needs the folder deeponet_support/: add it, or set False")
+    print(f"device: {jax.devices()[0].device_kind}\nsettings: {config}", flush=True)
+    if VARIANTS[config.variant].self_attention and len(task.problem.sensors) > MANY_SENSORS:
+        print("this run will be slow: deeponet_support/ has a shortcut for so many sensors")
+    errors = [run_alone(config, seed, task) for seed in seeds]
+    if len(seeds) > 1:
+        print(f"mean over seeds: relative L2 error {np.mean(errors):.2e}")
 
 
-def first_model(params: Params, config: Config, task: Task, start: Any, notes: Any) -> Trained:
-    """With the scales of `start`, or else of the training data."""
-    problem, train, _ = task
-    if start:
-        a, x, u = start.a_scale, start.x_scale, start.u_scale
-    else:
-        a = Scale(*scales.of_readings(train.inputs, problem.sensors))
-        x, u = unit_box(problem.box), Scale(*scales.of_solutions(config, problem, train))
-    seen = experience.gained(a, train.inputs, start, notes)
-    return Trained(params, config, problem, a, x, u, unit_box(problem.sensors), seen)
+# With the folder deeponet_support/ beside this file, a run is also checked, saved, resumed and
+# drawn. That package never imports this file. It is handed the definitions above as they now are,
+# so a copy that you have edited or renamed trains its own code.
 
 
-def behaviour(model: Model, data: Data) -> dict[str, list[float]]:
-    """A few numbers from each part of the method. An edit changes them, and so makes a new run."""
+def support() -> "Support":
+    from deeponet_support.api import Support
 
-    def finish_a_little(model: Model, data: Data) -> Model:
-        state = begin_finish(State(model, None, descent_steps(model.config)))
-        return finishing_step(state, data, jax.random.key(0))[0].model
-
-    of_loss = host.meanwhile(fingerprints.of_loss, network, batch_loss, model, data)
-    parts = {"initial values": fingerprints.summary(model.params)}
-    parts["optimiser"] = fingerprints.of_optimizer(optimizer_for(model.config, (1, 100)))
-    parts["score"] = fingerprints.of_score(relative_errors)
-    if descent_steps(model.config) < model.config.steps:
-        parts["finish"] = fingerprints.of_finish(finish_a_little, shapes, model, data)
-        parts["finished weights"] = [len(ravel_pytree(movable(model))[0])]
-    return of_loss.result() | parts
-
-
-def plan(config: Config, task: Task | None, start: Model | None, notes: Any = None) -> jobs.Job:
-    """Check what is asked for, then make all that the seeds of a run share."""
-    config = settings.checked(settings.inherit(config, start) if start else config, VARIANTS)
-    if task:
-        config, task = checks.adopted(config, task, None if start else ENCODINGS)
-    problem = checks.for_this_run(task.problem if task else problem_for(config), start)
-    checks.check_problem(config, problem, VARIANTS[config.variant])
-    settings.check_size(config, problem, VARIANTS[config.variant], shapes(config, problem))
-    with console.busy("preparing the data"), host.on_host():
-        fresh = host.meanwhile(init_params, jax.random.key(0), config, problem)
-        _, train, test = task = (task or benchmark(config))._replace(problem=problem)
-        model = first_model(start.params if start else fresh.result(), config, task, start, notes)
-        sizes = units.typical_sizes(model, train.inputs, unit_box(problem.box), physics_mismatches)
-        data = scales.standardised(model, train)
-        fingerprint = behaviour(model, data)
-    return jobs.job(model, train, test, data, sizes, fingerprint, start, relative_errors)
-
-
-def loop(config: Config, data: Data, key: Array) -> progress.Loop:
-    steps, judge, loss = (
-        partial(f, data=data, key=key) for f in (take_steps, judged, held_back_loss)
-    )
-    return progress.Loop(steps, STRETCH, descent_steps(config), judge, judged_steps(config), loss)
-
-
-def train_seed(job: jobs.Job, seed: int, path: Path | None, every: int) -> tuple[Model, dict]:
-    config, switch = job.config, descent_steps(job.config)
-    saved = job.resumable(path, seed)
-    record = job.record(seed, saved)
-    init_key, key = jax.random.split(jax.random.key(seed))
-    with host.on_host():
-        params = job.model.params if job.start else init_params(init_key, config, job.model.problem)
-        problem = units.divided(job.model.problem, record["units"])
-        model = replace(job.model, params=params, problem=problem)
-        state = State(model, optimizer_for(config).init(model))
-        if saved:
-            state = saved.resumed(begin_finish(state) if saved.step > switch else state, switch)
-
-    progress.show_terms(mismatches, model, job.data)
-    facts = job.identity | {"zero_on_the_edge": problem.constrain is zero_on_the_edge}
-    save = partial(checkpoints.save, path, facts, network) if path else None
-    model = progress.train(loop(config, job.data, key), state, record, save, int(every)).model
-    result = job.result(record, scores.score(model, job.test, predict, relative_errors, mismatches))
-    return replace(model, problem=job.model.problem), result
+    return Support(globals())
 
 
 def run(
@@ -1359,10 +1445,7 @@ def run(
     start: Model | None = None,
 ) -> tuple[Model, dict[str, Any]]:
     """Train and score a new model, or `start`. Given a `checkpoint`, resume from and save to it."""
-    (seed,) = settings.checked_seeds([seed], checkpoint_every)
-    job = plan(config, task, start)
-    with folders.own_checkpoint(checkpoint) as path:
-        return train_seed(job, seed, path, checkpoint_every)
+    return support().run(config, seed, task, checkpoint, checkpoint_every, start)
 
 
 def run_seeds(
@@ -1375,69 +1458,63 @@ def run_seeds(
     notes: Mapping[str, Any] | None = None,  # to keep with the model, as JSON
 ) -> dict[str, Any]:
     """What the command line does: `run` each unfinished seed, and keep its files in `out`."""
-    seeds = settings.checked_seeds(seeds, checkpoint_every)
-    job = plan(config, task, start, notes)
-    out = Path(out or job.default_folder(__file__, solvers.__file__))
-    with folders.claimed(out, job, seeds) as folder:
-        for seed in folder.unfinished():
-            model, result = train_seed(job, seed, folder.checkpoint(seed), checkpoint_every)
-            folder.add(result, draw(model, result))
-        return folder.summary()
+    return support().run_seeds(config, seeds, out, task, checkpoint_every, start, notes)
 
 
 def load(path: str | Path, problem: Problem | None = None) -> Model:
     """The model in a checkpoint. A problem of your own brings back its residual and `constrain`."""
-    saved = checkpoints.read(Path(path), Config)
-    config = saved.config
-    if problem is None:
-        constrain = zero_on_the_edge if saved.meta.get("zero_on_the_edge") else None
-        problem = Problem(**saved.meta["problem"], constrain=constrain)
-        if config.pde in BENCHMARKS:
-            known = problem_for(config)
-            problem = replace(problem, residual=known.residual, constrain=known.constrain)
-    problem = saved.checked_problem(problem)
-    params = saved.restored(shapes(config, problem), "state/model/params")
-    a, x, u = (Scale(*each) for each in saved.scales)
-    sensors = unit_box(problem.sensors)
-    model = Trained(params, config, problem, a, x, u, sensors, saved.experience)
-    saved.check_model(model, network)
-    return model
+    return support().load(path, problem)
 
 
 def with_sensors(model: Model, sensors: Any, extrapolate: bool = False) -> Model:
     """The same model, for readings taken at other positions. Tokens allow that; a branch cannot."""
-    return moved_sensors.moved(model, sensors, VARIANTS[model.config.variant].branch, extrapolate)
+    return support().with_sensors(model, sensors, extrapolate)
 
 
 def predict(
     model: Model, inputs: Any, points: Any, sensors: Any = None, extrapolate: bool = False
 ) -> np.ndarray:
     """(N, m, c_a), (P, d) or (N, P, d) -> (N, P, c_u). Single channels may go without an axis."""
-    model = model if sensors is None else with_sensors(model, sensors, extrapolate)
-    u = experience.for_each_function(apply, model, inputs, points, extrapolate)
-    return u[..., 0] if np.ndim(inputs) == 2 and u.shape[-1] == 1 else u
+    return support().predict(model, inputs, points, sensors, extrapolate)
 
 
 def draw(model: Model, result: dict[str, Any]) -> Any:
     """A matplotlib figure of the first held-out function (its first channel), and of the loss."""
-    a, points, _ = result["example"]
-    predicted = predict(model, a, points, extrapolate=True)
-    return figures.of_run(model, result, predicted[0, :, 0], descent_steps(model.config))
+    return support().draw(model, result)
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:  # one line, without the list of all flags
+        self.exit(2, f"error: {message} (see --help)\n")
+
+
+def make_parser(about: str, without: Sequence[str] = ()) -> Parser:
+    """A flag for each setting. Those that are not given stay absent, for the preset to fill in."""
+    parser = Parser(description=about, argument_default=argparse.SUPPRESS)
+    parser.epilog = "Defaults: dr, variant 2, data, depth 1; the rest from the cpu preset."
+    tables: dict[str, Any] = {"pde": BENCHMARKS, "preset": PRESETS, "encoding": ENCODINGS}
+    add = parser.add_argument
+    for each in fields(Config):
+        choices = tables.get(each.name, each.metadata["choices"])
+        if each.name not in without:
+            add(flag(each.name), type=each.type, choices=choices, help=each.metadata["help"])
+    add("--seeds", type=int, nargs="+", default=[0], help="one run for each (default: 0)")
+    add("--out", type=Path, help="folder for the results (default: under runs/)")
+    add("--checkpoint-every", type=int, help="steps between saves (default: 1000)")
+    add("--start", type=Path, metavar="CHECKPOINT", help="train this model further")
+    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    about = "Train and score one DeepONet variant on one PDE."
-    given = vars(flags.make_parser(Config, about, pde=BENCHMARKS, preset=PRESETS).parse_args(argv))
-    options = {name: given.pop(name) for name in ("seeds", "out", "checkpoint_every")}
-
-    def work() -> None:
-        start = load(path) if (path := given.pop("start")) else None
-        if start and start.config.pde not in BENCHMARKS:
-            raise ValueError(f"{path} learned a task of its own: use examples/own_data.py --start")
-        kept = settings.architecture(start.config) | {"pde": start.config.pde} if start else {}
-        run_seeds(configure(**kept | given), start=start, **options)
-
-    return flags.exit_status(work)
+    given = vars(make_parser("Train and score one DeepONet variant on one PDE.").parse_args(argv))
+    if find_spec("deeponet_support"):
+        return support().command(**given)
+    try:
+        command_alone(**given)
+    except Refusal as refusal:  # any other error is a bug, and keeps its traceback
+        print(f"error: {refusal}", file=sys.stderr)
+        return 2
+    return 0
 
 
 if __name__ == "__main__":

@@ -8,7 +8,9 @@ A reference must be far more exact than the models that it judges, so all three 
 spectral, and aim at a relative L2 error below TOLERANCE for each function.
 """
 
-from collections.abc import Callable
+import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
@@ -16,8 +18,11 @@ from numpy.polynomial import chebyshev
 from numpy.typing import ArrayLike
 from scipy import fft
 from scipy.interpolate import CubicSpline
+from scipy.linalg import cython_lapack
 
 __all__ = [
+    "Refusal",
+    "one_lapack_thread",
     "random_periodic_field",
     "random_rough_field",
     "random_smooth_field",
@@ -32,6 +37,10 @@ TOLERANCE = 1e-5
 # Functions solved together. So few keep each matrix product below the size at which BLAS hands it
 # to threads, which spin, and wait long for each other whenever another program holds a core.
 CHUNK = 48
+
+
+class Refusal(ValueError):
+    """Input that this project cannot take. The command shows it in one line, with no traceback."""
 
 
 def unit_grid(*sides: int) -> np.ndarray:  # (number of nodes, len(sides)), row by row
@@ -80,24 +89,42 @@ def random_rough_field(
 
 
 # --------------------------------------------------------------------------------------------
-# Shared machinery: input checks, time stepping, and the choice of resolution
+# Shared machinery: threads, input checks, time stepping, and the choice of resolution
 # --------------------------------------------------------------------------------------------
+
+
+@contextmanager
+def one_lapack_thread() -> Iterator[None]:
+    """For training. Before 0.12, JAX factorises matrices on a CPU with SciPy's OpenBLAS.
+
+    Its threads then spin on the cores that JAX needs, and their number changes the rounding.
+    """
+    library = ctypes.CDLL(cython_lapack.__file__)
+    if not hasattr(library, "scipy_openblas_set_num_threads"):  # SciPy has another BLAS here
+        yield
+        return
+    threads = library.scipy_openblas_get_num_threads()
+    library.scipy_openblas_set_num_threads(1)
+    try:
+        yield
+    finally:
+        library.scipy_openblas_set_num_threads(threads)
 
 
 def _checked(name: str, values: ArrayLike, grid_axes: int, **positive: float) -> np.ndarray:
     """`values` as a float64 batch of gridded functions, or an error that says what is wrong."""
     if np.iscomplexobj(values):
-        raise ValueError(f"{name} must be real, not complex")
+        raise Refusal(f"{name} must be real, not complex")
     array = np.asarray(values, dtype=np.float64)
     grid = array.shape[1:]
     if len(grid) != grid_axes or len(set(grid)) != 1 or grid[0] < 4 or len(array) == 0:
         shape = "(N" + ", n" * grid_axes + ")"
-        raise ValueError(f"{name} must have shape {shape}, N >= 1, n >= 4; got {array.shape}")
+        raise Refusal(f"{name} must have shape {shape}, N >= 1, n >= 4; got {array.shape}")
     if not np.isfinite(array).all():
-        raise ValueError(f"{name} holds NaN or infinity")
+        raise Refusal(f"{name} holds NaN or infinity")
     for coefficient, value in positive.items():
         if not 0 < value < np.inf:
-            raise ValueError(f"{coefficient} must be positive and finite; got {value}")
+            raise Refusal(f"{coefficient} must be positive and finite; got {value}")
     return array
 
 
@@ -162,7 +189,7 @@ def _converged(
                 if len(pending) == 0 or hopeless:
                     break
         if len(resolutions) > 1 and len(pending) > 0:
-            raise ValueError(
+            raise Refusal(
                 f"function {start + pending[0]} is not resolved to {TOLERANCE:g} at resolution "
                 f"{resolution}: it is too rough, or its solution is too steep or blows up"
             )
@@ -243,7 +270,7 @@ def solve_burgers(
     """
     u0 = _checked("u0", u0, 1, viscosity=viscosity, **{"times - 1": times - 1})
     if (np.abs(u0[:, 0] - u0[:, -1]) > TOLERANCE * np.abs(u0).max(axis=1)).any():
-        raise ValueError("u0 must be periodic and include both ends: u0[:, -1] == u0[:, 0]")
+        raise Refusal("u0 must be periodic and include both ends: u0[:, -1] == u0[:, 0]")
     m = u0.shape[1] - 1
 
     def solve(u: np.ndarray, n: int) -> np.ndarray:

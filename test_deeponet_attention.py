@@ -1,7 +1,6 @@
 """Facts about the method and its solvers, in the order of the two files."""
 
 from dataclasses import replace
-from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from scipy.special import ive
 
 import deeponet_attention as da
 import solvers
-from deeponet_support import checkpoints, scales
+from deeponet_support import checkpoints, fingerprints, jobs
 
 ROOT = Path(__file__).parent
 PI = np.pi
@@ -35,12 +34,16 @@ def problem_of(pde, **settings):
     return da.problem_for(da.configure(pde=pde, **settings))
 
 
+def shapes(config, problem):
+    return fingerprints.shapes(da, config, problem)
+
+
 def untrained(problem=None, **settings):
     """A model with random parameters (NumPy draws them: JAX would compile for each shape)."""
     config = da.configure(**TINY | settings)
     problem = problem or da.problem_for(config)
-    draw, shapes = rng().normal, da.shapes(config, problem)
-    params = jax.tree.map(lambda x: draw(0, 0.5, x.shape).astype(np.float32), shapes)
+    draw = rng().normal
+    params = jax.tree.map(lambda x: np.float32(draw(0, 0.5, x.shape)), shapes(config, problem))
     scales = *[da.Scale((0.0,), (1.0,))] * 3, da.unit_box(problem.sensors)
     return da.Model(params, config, problem, *scales)
 
@@ -161,11 +164,10 @@ def test_solvers_say_when_they_cannot():
 # Attention and encodings ----------------------------------------------------------------------
 
 
-@pytest.mark.parametrize("head", [da.one_head, da.one_head_fast])
 @pytest.mark.parametrize("heads", [1, 4])
-def test_attention_equals_the_library_and_ignores_token_order(heads, head):
+def test_attention_equals_the_library_and_ignores_token_order(heads):
     q, k, v = np.split(rng().normal(size=(19, 16)).astype(np.float32), [5, 12])
-    ours = jax.jit(partial(da.attention, head=head), static_argnums=3)
+    ours = jax.jit(da.attention, static_argnums=3)
     theirs = jax.jit(jax.nn.dot_product_attention)(
         *(x.reshape(len(x), heads, -1) for x in (q, k, v))
     )
@@ -180,7 +182,7 @@ def waves(*angles):
 
 
 def test_encodings_follow_their_formulas():
-    gamma, x = jax.jit(da.positional_encoding, static_argnums=(1, 2)), np.array([0.3, 0.7])
+    gamma, x = jax.jit(da.gamma_at, static_argnums=(1, 2)), np.array([0.3, 0.7])
     vaswani, n = np.array([1, 0.1, 0.01, 0.001]), np.arange(1, 5)
     for point, width, encoding, expected in [
         (x, 16, (("harmonics", 4), ("vaswani", 1)), waves(2 * PI * n * 0.3, vaswani * 0.7)),
@@ -204,7 +206,7 @@ def test_each_problem_has_the_papers_encodings():
     ]:
         problem = problem_of(pde, loss=loss, encoding="paper", max_cycles=4 + (pde == "burgers"))
         sensor = np.array([x, y][: problem.sensors.shape[1]])
-        gamma = jax.jit(da.positional_encoding, static_argnums=(1, 2))
+        gamma = jax.jit(da.gamma_at, static_argnums=(1, 2))
         assert np.allclose(gamma(sensor, 16, problem.token_encoding), token, atol=1e-5)
         assert np.allclose(gamma(np.array([x, y]), 16, problem.query_encoding), query, atol=1e-5)
 
@@ -227,19 +229,14 @@ def paper_model(**settings):
     problem = da.problem_for(config)
     train = da.Data(rng().normal(size=(8, len(problem.sensors), 1)))
     params = da.init_params(jax.random.key(0), config, problem)
-    model = da.first_model(params, config, da.Task(problem, train, None), None, None)
-    return model, jax.device_put(scales.standardised(model, train))
-
-
-def encoded(model, a):
-    problem = model.problem
-    return da.encode(model.params, model.config, problem, a, problem.sensors, model.head)
+    model = da.new_model(params, config, problem, train)
+    return model, da.standardised(model, train)
 
 
 def test_balanced_tokens_start_by_telling_where_they_are_without_a_common_offset():
     def position_and_offset(init):
         model, _ = paper_model(loss="physics", init=init)
-        _, ((keys, _),) = encoded(model, jnp.zeros((100, 1)))
+        ((keys, _),) = da.encode(model, jnp.zeros((100, 1)))
         return keys.var(axis=0).mean(), (keys.mean(axis=0) ** 2).mean()
 
     (faint, large), (clear, small) = map(position_and_offset, ("plain", "balanced"))
@@ -269,7 +266,7 @@ def test_balanced_values_keep_fast_waves_from_swamping_the_residual():
 def test_the_paper_presets_parameters_grow_with_depth_as_the_papers_do():
     def count(depth):
         config = da.configure(preset="paper", depth=depth)
-        return sum(x.size for x in jax.tree.leaves(da.shapes(config, problem_of("dr"))))
+        return sum(x.size for x in jax.tree.leaves(shapes(config, problem_of("dr"))))
 
     assert round(count(8) / count(1), 1) == 2.9
 
@@ -278,6 +275,12 @@ def test_an_untrained_query_scores_highest_the_token_that_resembles_it():
     block = da.init_block(jax.random.key(0), 8)
     scores = np.array(block["q"] @ block["k"].T)  # between the unit vectors
     assert np.linalg.eigvalsh(scores + scores.T).min() > 0
+
+
+def test_in_the_first_run_attention_has_under_half_the_error(capsys):
+    da.first_run()
+    dot_product, attention = (float(x.split()[-1]) for x in capsys.readouterr().out.splitlines())
+    assert dot_product < 0.16 and attention < dot_product / 2
 
 
 # The five variants ----------------------------------------------------------------------------
@@ -308,7 +311,7 @@ def by_the_book(model, a, x):
         return np.hstack(heads)
 
     def gamma(points, encoding):
-        return np.array(jax.jit(jax.vmap(lambda x: da.positional_encoding(x, 8, encoding)))(points))
+        return np.array(jax.jit(jax.vmap(lambda x: da.gamma_at(x, 8, encoding)))(points))
 
     trunk = two_layers("trunk", 2 * x - 1)
     if variant == 1:
@@ -501,9 +504,9 @@ def test_conditions_look_at_the_right_places(float64):
 def test_the_encoder_runs_once_for_each_function(loss, monkeypatch):
     calls, encode = [], da.encode
 
-    def counted(params, config, problem, a, *rest):
+    def counted(model, a):
         jax.debug.callback(calls.append, a)
-        return encode(params, config, problem, a, *rest)
+        return encode(model, a)
 
     monkeypatch.setattr(da, "encode", counted)
     weighted = {} if loss == "data" else dict(condition_weight=7.0)
@@ -571,10 +574,15 @@ def test_the_rate_warms_up_then_falls_on_a_parabola():
     assert np.allclose(rates[np.array([0, 20, 500, 999])], [0.0025, 0.096, 0.025, 0], atol=2e-4)
 
 
-def test_muons_update_is_the_one_that_the_docs_give():
-    optimizer, m = da.make_optimizer(peak_rate=1.0, steps=10), 0
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_muons_update_is_the_one_that_the_docs_give(backend, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: backend)
+        optimizer, m = da.optimizer_for(da.Config(), (1.0, 10)), 0
     gradients = 0.1 * rng().normal(size=(3, 2, 4)).astype(np.float32)
     moments = optimizer.init(gradients[0])
+    program = str(jax.make_jaxpr(optimizer.update)(gradients[0], moments, gradients[0]))
+    assert ("scan" in program) == (backend == "cpu")  # a GPU gets no loop
     for k, g in enumerate(gradients, 1):
         update, moments = jax.jit(optimizer.update)(g, moments, g)
         m = 0.98 * m + 0.02 * g
@@ -634,7 +642,7 @@ def test_the_defaults_that_a_reader_sees_are_those_that_run():
 def test_a_short_run_lowers_the_error_several_times_over():
     config = da.configure(width=16, functions=4, train_functions=200, steps=2000, optimizer="muon")
     model, result = da.run(config)
-    job = da.plan(config, None, None)
+    job = jobs.plan(da, config)
     start, test = job.model, job.test
     before = distance(da.predict(start, test.inputs[:20], test.points), test.values[:20])
     assert result["error_mean"] < min(0.1, before / 10)
@@ -686,50 +694,6 @@ def test_the_finish_linearises_the_mismatches_that_the_loss_squares(loss, varian
 
     value, gradient, r, jacobian = jax.device_get(both(model))
     assert r @ r == pytest.approx(value, rel=0.1) and distance(2 * r @ jacobian, gradient) < 0.1
-
-
-@pytest.mark.parametrize("variant, depth", [(2, 3), (5, 1)])
-def test_regrouped_attention_is_the_same_function(variant, depth):
-    model, a, x = (
-        untrained(variant=variant, depth=depth),
-        rng().normal(size=(1, 100)),
-        rng().random((5, 2)),
-    )
-    regrouped = replace(model, decode=da.decode_regrouped)
-    assert np.allclose(da.predict(regrouped, a, x), da.predict(model, a, x), atol=1e-5)
-
-
-def test_self_attention_over_many_sensors_is_the_same_function_with_the_same_gradient(monkeypatch):
-    block, tokens = da.init_block(jax.random.key(0), 8), rng().normal(size=(70, 8))
-
-    def value_and_gradient():
-        def total(block, tokens):
-            return jnp.sin(da.self_attention(block, tokens, 2)).sum()
-
-        return ravel_pytree(jax.jit(jax.value_and_grad(total, (0, 1)))(block, tokens))[0]
-
-    whole = value_and_gradient()
-    monkeypatch.setattr(da, "MANY_SENSORS", 50)
-    assert distance(value_and_gradient(), whole) < 1e-5
-
-
-def test_the_finish_takes_the_same_step_however_many_the_sensors(monkeypatch):
-    sizes = dict(optimizer="gauss-newton", steps=100, finish_functions=3, finish_points=2)
-    model = untrained(variant=5, **sizes)
-    data = jax.device_put(da.Data(*(rng().random(n) for n in [(4, 100, 1), (9, 2), (4, 9, 1)])))
-    monkeypatch.setattr(da, "picked", lambda _, f, key, n: jax.random.split(key, (len(f), n)))
-    monkeypatch.setattr(da, "gauss_newton", lambda j, r, *_: r @ j)
-
-    def direction():
-        state = da.begin_finish(da.State(model, None))
-        step = jax.jit(lambda state: da.finishing_step(state, data, jax.random.key(0)))
-        return step(state)[0].optimizer.phi
-
-    few = direction()
-    monkeypatch.setattr(da, "MANY_SENSORS", 50)
-    many = direction()
-    assert "self" in many
-    assert max(jax.tree.leaves(jax.tree.map(distance, many, few))) < 1e-3
 
 
 def test_points_are_picked_by_the_size_of_their_mismatch():
@@ -784,14 +748,14 @@ def test_a_run_resumes_exactly_in_each_phase(noise, tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(checkpoints, "save", save_and_stop)
-    job = da.plan(config, task, None)
+    job = jobs.plan(da, config, task)
     for step in 195, 300, 390, 500:  # Muon, the switch, past it, the end
         with pytest.raises(KeyboardInterrupt):
-            da.train_seed(job, 0, tmp_path / "broken.npz", every=195)
+            da.support().train_seed(job, 0, tmp_path / "broken.npz", every=195)
         assert np.load(tmp_path / "broken.npz")["state/step"] == step
     whole, broken = (dict(np.load(tmp_path / f"{name}.npz")) for name in ("whole", "broken"))
     assert same_parameters(whole | {"meta": 0}, broken | {"meta": 0})
-    figure = da.draw(*da.train_seed(job, 0, tmp_path / "broken.npz", every=195))
+    figure = da.draw(*da.support().train_seed(job, 0, tmp_path / "broken.npz", every=195))
     assert [300, 300] in [list(line.get_xdata()) for axes in figure.axes for line in axes.lines]
 
 

@@ -3,6 +3,8 @@
 A checkpoint is an .npz file: the arrays of the state by their paths, and JSON under `meta`.
 """
 
+from __future__ import annotations
+
 import json
 import os
 from collections import defaultdict
@@ -10,14 +12,20 @@ from collections.abc import Callable
 from dataclasses import asdict, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from solvers import Refusal
+
 from . import checks, experience, fingerprints, settings
 from .console import warn
+from .method import Method
+
+if TYPE_CHECKING:
+    from deeponet_attention import Config, Model, Problem, State
 
 FORMAT = 3  # of checkpoints and of result.json
 LACKING_IN_FORMAT_1 = dict(
@@ -27,7 +35,7 @@ LACKING_IN_FORMAT_1 = dict(
 )  # fmt: skip
 
 
-def write_atomically(path: Path, write: Callable[[Any], object]) -> None:
+def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
     """Write beside `path`, then rename: a failure leaves the old file whole."""
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
@@ -44,35 +52,36 @@ def write_text(path: Path, text: str) -> None:
     write_atomically(path, lambda file: file.write(text.encode()))
 
 
-def named(tree: Any, prefix: str) -> dict[str, Any]:
+def named(tree: object, prefix: str) -> dict[str, Any]:
     name = partial(jax.tree_util.keystr, simple=True, separator="/")
     return {f"{prefix}/{name(path)}": x for path, x in jax.tree.leaves_with_path(tree)}
 
 
-def save(path: Path, facts: dict, network: Callable, state: Any, record: dict[str, Any]) -> None:
+def save(path: Path, method: Method, state: State, record: dict[str, Any]) -> None:
     state = jax.device_get(state)
-    model = state.model
-    meta = facts | {name: x for name, x in record.items() if name != "history"}
+    model = replace(state.model, mix=method.self_attention)
+    meta = {name: x for name, x in record.items() if name != "history"}
     meta |= {
         "format": FORMAT,
         "config": asdict(model.config),
         "problem": checks.described(model.problem),
         "constrained": model.problem.constrain is not None,
+        "zero_on_the_edge": model.problem.constrain is method.zero_on_the_edge,
         "scales": [model.a_scale, model.x_scale, model.u_scale],
         "readings": model.experience.readings.tolist(),
         "notes": model.experience.notes,
-        "outputs": fingerprints.outputs(network, model),
+        "outputs": fingerprints.outputs(method, model),
     }
     arrays = named(state, "state") | named(record["history"], "state/history")
     arrays |= dict(meta=json.dumps(meta), sketches=model.experience.sketches)
     write_atomically(path, partial(np.savez, **arrays))
 
 
-def config_in(path: Path, saved: dict[str, Any], config_class: Any) -> Any:
+def config_in(path: Path, saved: dict[str, Any], config_class: type[Config]) -> Config:
     """The settings of a checkpoint or a result."""
     known = {each.name for each in fields(config_class)}
     if saved["format"] > FORMAT or not saved["config"].keys() <= known:
-        raise ValueError(f"{path} was saved by a newer release, or has a setting that we lack")
+        raise Refusal(f"{path} was saved by a newer release, or has a setting that we lack")
     values = LACKING_IN_FORMAT_1 | saved["config"]
     not_asked = {name: x for name, x in values.items() if name not in settings.ARCHITECTURE.split()}
     return config_class(**values, from_preset=not_asked)
@@ -90,7 +99,7 @@ class Saved(NamedTuple):
     path: Path
     meta: dict[str, Any]
     arrays: dict[str, np.ndarray]
-    config: Any
+    config: Config
 
     @property
     def step(self) -> int:
@@ -112,34 +121,36 @@ class Saved(NamedTuple):
         return list(nested(self.meta["scales"]))
 
     @property
-    def experience(self) -> Any:
+    def experience(self) -> experience.Experience:
         if self.meta["format"] < 3:
             nothing = experience.unknown(self.meta["problem"]["input_channels"])
             return replace(nothing, notes={"columns": self.meta.get("columns", {})})
         readings = np.array(self.meta["readings"])
         return experience.Experience(readings, self.arrays["sketches"], self.meta["notes"])
 
-    def restored(self, template: Any, prefix: str) -> Any:
+    def restored(self, template: fingerprints.Tree, prefix: str) -> fingerprints.Tree:
         """The arrays, nested as those of `template` are."""
         wanted = named(template, prefix)
         for name, x in wanted.items():
             if name not in self.arrays or self.arrays[name].shape != np.shape(x):
-                raise ValueError(
+                raise Refusal(
                     f"{self.path} has no {name} of shape {np.shape(x)}: was the model edited?"
                 )
         leaves = [jnp.asarray(self.arrays[name]) for name in wanted]
         return jax.tree.unflatten(jax.tree.structure(template), leaves)
 
-    def resumed(self, fresh: Any, switch: int) -> Any:
+    def resumed(self, method: Method, model: Model) -> State:
         """The state. Optax's names vary by version, so each moment is found by its parameter."""
+        fresh = method.first_state(model)
         arrays, prefix, moments = dict(self.arrays), "state/optimizer", fresh.optimizer
-        if self.step > switch:
+        if self.step > method.descent_steps(self.config):
+            fresh = method.begin_finish(fresh)
             arrays.setdefault(f"{prefix}/plain_gain", fresh.optimizer.plain_gain)
             if self.meta["format"] == 2:  # its optimiser was (Muon's moments, φ, Muon's model)
                 arrays = named(fresh.optimizer._replace(moments=None), prefix) | arrays
                 for old, new in ("0", "moments"), ("1/params", "phi"), ("2", "best"):
                     arrays |= _renamed(self.arrays, f"{prefix}/{old}/", f"{prefix}/{new}/")
-            prefix, moments = f"{prefix}/moments", moments.moments
+            prefix = f"{prefix}/moments"
         saved = defaultdict(list)
         for name, x in _renamed(arrays, f"{prefix}/", "").items():
             saved["count" if x.dtype.kind == "i" else name.partition("/params/")[2]].append(x)
@@ -151,20 +162,36 @@ class Saved(NamedTuple):
                 arrays[name] = saved[parameter].pop(0)
         return self._replace(arrays=arrays).restored(fresh, "state")
 
-    def checked_problem(self, problem: Any) -> Any:
+    def model(self, method: Method, problem: Problem | None) -> Model:
+        if problem is None:
+            constrain = method.zero_on_the_edge if self.meta.get("zero_on_the_edge") else None
+            problem = method.Problem(**self.meta["problem"], constrain=constrain)
+            if self.config.pde in method.BENCHMARKS:
+                known = method.problem_for(self.config)
+                problem = replace(problem, residual=known.residual, constrain=known.constrain)
+        problem = self._checked_problem(problem)
+        shapes = fingerprints.shapes(method, self.config, problem)
+        params = self.restored(shapes, "state/model/params")
+        a, x, u = (method.Scale(*each) for each in self.scales)
+        sensors = method.unit_box(problem.sensors)
+        model = method.Model(params, self.config, problem, a, x, u, sensors)
+        self._check_model(method, model)
+        return replace(model, experience=self.experience)
+
+    def _checked_problem(self, problem: Problem) -> Problem:
         constrained = problem.constrain is not None
         if self.meta["constrained"] and not constrained:
-            raise ValueError(f"{self.path} was trained with `constrain`: load it with its problem")
+            raise Refusal(f"{self.path} was trained with `constrain`: load it with its problem")
         same = checks.described(problem) == self.meta["problem"]
         if not same or constrained != self.meta["constrained"]:
-            raise ValueError(f"{self.path} was trained on another problem than the one given")
+            raise Refusal(f"{self.path} was trained on another problem than the one given")
         return replace(problem)  # JAX would reuse what it has compiled for the same object
 
-    def check_model(self, model: Any, network: Callable) -> None:
+    def _check_model(self, method: Method, model: Model) -> None:
         if "outputs" in self.meta:
-            now = {"outputs": fingerprints.outputs(network, model)}
+            now = {"outputs": fingerprints.outputs(method, model)}
             if fingerprints.differences({"outputs": self.meta["outputs"]}, now):
-                raise ValueError(
+                raise Refusal(
                     f"{self.path} no longer predicts what it did: the network or `constrain` was "
                     "edited. Undo that, or train again"
                 )
@@ -176,12 +203,12 @@ def _renamed(arrays: dict[str, Any], old: str, new: str) -> dict[str, Any]:
     return {new + name.removeprefix(old): x for name, x in arrays.items() if name.startswith(old)}
 
 
-def read(path: Path, config_class: Any) -> Saved:
+def read(path: Path, config_class: type[Config]) -> Saved:
     with path.open("rb") as file:
         try:
             arrays = dict(np.load(file, allow_pickle=False))
             meta = json.loads(arrays.pop("meta").item())
             meta["format"] = int(meta["format"])
         except Exception as error:  # zipfile, NumPy and json each have their own ways to fail
-            raise ValueError(f"{path} is cut short, or is no checkpoint of this program") from error
+            raise Refusal(f"{path} is cut short, or is no checkpoint of this program") from error
     return Saved(path, meta, arrays, config_in(path, meta, config_class))

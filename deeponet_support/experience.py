@@ -1,20 +1,29 @@
 """What a model has seen. It is never scored on that, nor asked about what lies far beyond it."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.spatial import KDTree
+
+from solvers import Refusal
 
 from . import checks
 from .console import warn
+
+if TYPE_CHECKING:
+    from deeponet_attention import Data, Model, Scale
 
 COPY = 1e-5  # in standard deviations: functions this close differ only in how they were saved
 LARGER = 4  # readings may span this many times the range of those in training
 MARGIN = 0.2  # of the box's side, by which a point may lie outside it
 REMEDY = "check the units, or give extrapolate=True or --extrapolate"
+Rows = TypeVar("Rows", bound=Any)  # `Data`, or another named tuple with its three fields
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,8 +38,8 @@ def unknown(channels: int) -> Experience:
     return Experience(np.outer([-25.0, 25.0], np.ones(channels)), np.zeros((0, 4)))
 
 
-def of(model: Any) -> Experience:
-    return getattr(model, "experience", None) or unknown(model.problem.input_channels)
+def of(model: Model) -> Experience:
+    return model.experience or unknown(model.problem.input_channels)
 
 
 def sketch(standardise: Callable, inputs: np.ndarray) -> np.ndarray:  # (N, m, c_a) -> (N, 4)
@@ -40,7 +49,9 @@ def sketch(standardise: Callable, inputs: np.ndarray) -> np.ndarray:  # (N, m, c
     return np.array([standardise(a).ravel() @ directions for a in inputs])
 
 
-def gained(a_scale: Any, inputs: np.ndarray, start: Any, notes: Mapping | None) -> Experience:
+def gained(
+    a_scale: Scale, inputs: np.ndarray, start: Model | None, notes: Mapping | None
+) -> Experience:
     """That of a model which trains on these inputs, after all that `start` did."""
     extremes = a_scale.standardise(np.array([inputs.min(axis=0), inputs.max(axis=0)], float))
     extremes = extremes.reshape(-1, inputs.shape[2])
@@ -59,11 +70,11 @@ def among(sketches: np.ndarray, known: np.ndarray) -> np.ndarray:
     return np.isfinite(distances)
 
 
-def trained_on(model: Any, inputs: np.ndarray) -> np.ndarray:
+def trained_on(model: Model, inputs: np.ndarray) -> np.ndarray:
     return among(sketch(model.a_scale.standardise, inputs), of(model).sketches)
 
 
-def selected(data: Any, index: Any) -> Any:
+def selected(data: Rows, index: slice | np.ndarray) -> Rows:
     """Some of the functions, with their points and values."""
     own_points = np.ndim(data.points) == 3
     return data._replace(
@@ -73,7 +84,7 @@ def selected(data: Any, index: Any) -> Any:
     )
 
 
-def unseen(model: Any, test: Any) -> Any:
+def unseen(model: Model, test: Data) -> Data:
     """The held-out functions, less any that the model trains on."""
     seen = trained_on(model, test.inputs)
     if seen.any() and not seen.all():
@@ -81,7 +92,7 @@ def unseen(model: Any, test: Any) -> Any:
     return selected(test, ~seen) if seen.any() else test
 
 
-def check_range(model: Any, inputs: np.ndarray, points: np.ndarray) -> None:
+def check_range(model: Model, inputs: np.ndarray, points: np.ndarray) -> None:
     low, high = model.x_scale.standardise(model.problem.box)
     margin = MARGIN * np.where(high > low, high - low, 1e-6)
     x = points.reshape(-1, points.shape[-1])
@@ -89,7 +100,7 @@ def check_range(model: Any, inputs: np.ndarray, points: np.ndarray) -> None:
         scaled = model.x_scale.standardise(extreme)
         for i in np.flatnonzero((scaled < low - margin) | (scaled > high + margin)):
             span = "[{:g}, {:g}]".format(*model.problem.box[:, i])
-            raise ValueError(f"a point is at {extreme[i]:g}, far outside {span}: {REMEDY}")
+            raise Refusal(f"a point is at {extreme[i]:g}, far outside {span}: {REMEDY}")
 
     low, high = of(model).readings
     rounding = 1e-6 * np.abs(model.a_scale.standardise(0.0))
@@ -97,14 +108,14 @@ def check_range(model: Any, inputs: np.ndarray, points: np.ndarray) -> None:
     for extreme in inputs.min(axis=0), inputs.max(axis=0):
         scaled = model.a_scale.standardise(extreme)
         for i, channel in np.argwhere((scaled < low - margin) | (scaled > high + margin)):
-            raise ValueError(
+            raise Refusal(
                 f"a reading of {extreme[i, channel]:g} (sensor {i}, channel {channel}) is far "
                 f"beyond those of training: {REMEDY}"
             )
 
 
 def for_each_function(
-    function: Callable, model: Any, inputs: Any, points: Any, extrapolate: bool
+    function: Callable, model: Model, inputs: ArrayLike, points: ArrayLike, extrapolate: bool
 ) -> np.ndarray:
     """Check the arrays, then call `function(model, a, points)` for each a of the inputs."""
     a, x, _ = checks.arrays(model.problem, inputs, np.asarray(points))

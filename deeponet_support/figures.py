@@ -1,13 +1,20 @@
 """The figure of a run."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .scores import cell
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
-def of_run(model: Any, result: dict[str, Any], predicted: np.ndarray, switch: int) -> Any:
+    from deeponet_attention import Model
+
+
+def of_run(model: Model, result: dict[str, Any], predicted: np.ndarray, switch: int) -> Figure:
     """`predicted` is u for the result's example, (P,), and `switch` the finish's first step."""
     from matplotlib.figure import Figure
 

@@ -5,20 +5,26 @@ float64 on fixed inputs, so they survive a comment, an upgrade or another machin
 that changes what the code does.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
-from .host import on_host
+from .host import meanwhile, on_host
+from .method import Method
+
+if TYPE_CHECKING:
+    from deeponet_attention import Config, Data, Model, Params, Problem
 
 TOLERANCE = 1e-5
 Fingerprint = Mapping[str, list[float]]
-_jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})  # it runs once
+Tree = TypeVar("Tree")
 
 
 def differences(saved: Fingerprint, now: Fingerprint) -> list[str]:
@@ -32,25 +38,31 @@ def differences(saved: Fingerprint, now: Fingerprint) -> list[str]:
     return [name for name in saved if not same(np.array(saved[name]), np.array(now.get(name, [])))]
 
 
-def _numbers(tree: Any) -> list[float]:
+def _numbers(tree: object) -> list[float]:
     flat = np.hstack([np.ravel(x) for x in jax.tree.leaves(tree)]).astype(float)
     return [float(f"{x:.8g}") for x in np.nan_to_num(flat, posinf=0, neginf=0)]
 
 
-def _evaluated(function: Callable, *arguments: Any) -> Any:
+def in_float64(function: Callable, *arguments: object) -> Any:
+    """Compiled in haste, since it runs once."""
+    quickly = {"xla_backend_optimization_level": 0}
     with on_host(), jax.enable_x64(True):
-        return jax.device_get(function(*arguments))
+        return jax.device_get(jax.jit(function, compiler_options=quickly)(*arguments))
 
 
-def _random(shapes: Any) -> Any:
+def shapes(method: Method, config: Config, problem: Problem) -> Params:
+    return jax.eval_shape(lambda: method.init_variant(jax.random.key(0), config, problem))
+
+
+def random_like(shapes: Tree) -> Tree:
     draw = np.random.RandomState(0)  # NumPy promises never to change this stream
     return jax.tree.map(lambda x: draw.normal(size=x.shape) / max([1, *x.shape[:1]]) ** 0.5, shapes)
 
 
-def summary(tree: Any) -> list[float]:
+def summary(tree: object) -> list[float]:
     """Of each array: its root mean square, and its likeness to a fixed wave."""
 
-    def of_array(x: Any) -> list[float]:
+    def of_array(x: np.ndarray) -> list[float]:
         x = np.asarray(x).ravel()
         x = x[:: 1 + x.size // 10**6 * 2].astype(float)
         return [np.mean(x**2) ** 0.5, np.sum(x * np.sin(np.arange(x.size) + 1.0)) / x.size**0.5]
@@ -58,21 +70,17 @@ def summary(tree: Any) -> list[float]:
     return _numbers(list(map(of_array, jax.tree.leaves(tree))))
 
 
-@partial(_jit, static_argnums=0)
-def _outputs(network: Callable, model: Any, a: Any, x: Any) -> Any:
-    return jax.vmap(network(model, a))(x)
-
-
-def outputs(network: Callable, model: Any) -> list[float]:
+def outputs(method: Method, model: Model) -> list[float]:
     """What the model predicts at a few points."""
     draw, problem = np.random.RandomState(0), model.problem
     a = 0.3 * draw.normal(size=(len(problem.sensors), problem.input_channels))
     x = draw.uniform(size=(16, problem.box.shape[1]))
     model = jax.tree.map(lambda w: np.asarray(w, float), model)
-    return _numbers(_evaluated(_outputs, network, model, a, x))
+    found = in_float64(lambda model, a, x: jax.vmap(method.network(model, a))(x), model, a, x)
+    return _numbers(found)
 
 
-def of_data(model: Any, train: Any, test: Any) -> dict[str, list[float]]:
+def of_data(model: Model, train: Data, test: Data) -> dict[str, list[float]]:
     """The benchmarks' data follow their solvers and coefficients."""
     scales = model.a_scale, model.x_scale, model.u_scale
     pairs = zip(scales, test, strict=True)
@@ -80,24 +88,24 @@ def of_data(model: Any, train: Any, test: Any) -> dict[str, list[float]]:
     return {"data": summary([train, held_out]), "scales": summary(list(map(np.array, scales)))}
 
 
-def of_loss(network: Callable, batch_loss: Callable, model: Any, data: Any) -> dict[str, list]:
+def of_loss(method: Method, model: Model, data: Data) -> dict[str, list]:
     """With random weights, since those that training starts from are in float32."""
-    model = _random(model)
+    model = random_like(model)
     data = jax.tree.map(lambda x: np.asarray(x[:4], float), data)
-    total, terms = _evaluated(
-        _jit(lambda *given: batch_loss(*given, jax.random.key(0))), model, data
+    total, terms = in_float64(
+        lambda model, data: method.batch_loss(model, data, jax.random.key(0)), model, data
     )
     found = {f"{name} term": _numbers(value) for name, value in terms.items()}
-    return found | {"network": outputs(network, model), "loss": _numbers(total)}
+    return found | {"network": outputs(method, model), "loss": _numbers(total)}
 
 
 def of_score(relative_errors: Callable) -> list[float]:
-    return _numbers(relative_errors(*_random([np.zeros((2, 100, 1))] * 2)))
+    return _numbers(relative_errors(*random_like([np.zeros((2, 100, 1))] * 2)))
 
 
-def of_optimizer(optimizer: Any) -> list[float]:
+def of_optimizer(optimizer: optax.GradientTransformation) -> list[float]:
     """Its first steps, on a matrix and a vector."""
-    gradients = _random([np.zeros((4, 3, 2)), np.zeros((4, 2))])
+    gradients = random_like([np.zeros((4, 3, 2)), np.zeros((4, 2))])
 
     def updates(gradients: list) -> Any:
         params = [jnp.ones_like(x[0]) for x in gradients]
@@ -107,20 +115,36 @@ def of_optimizer(optimizer: Any) -> list[float]:
             gradients,
         )[1]
 
-    return _numbers(_evaluated(_jit(updates), jax.tree.map(lambda x: 3 * x, gradients)))
+    return _numbers(in_float64(updates, jax.tree.map(lambda x: 3 * x, gradients)))
 
 
-def of_finish(take_step: Callable, shapes: Callable, model: Any, data: Any) -> list[float]:
-    """How far `take_step(model, data)` moves a miniature model, which compiles in no time."""
-    small = dict(variant=1, depth=1, width=2, layers=1, finish_functions=3, finish_points=4)
-    config = replace(model.config, loss="data", **small)
-    problem = type(model.problem)([0], [[0], [1]], (), ())
-    as_is = dict.fromkeys(["a_scale", "x_scale", "u_scale"], type(model.a_scale)((0.0,), (1.0,)))
-    params = _random(shapes(config, problem))
-    model = replace(model, params=params, config=config, problem=problem, **as_is)
-    data = data._make(_random([np.zeros((20, 1, 1)), np.zeros((9, 1)), np.zeros((20, 9, 1))]))
-    moved = _evaluated(_jit(take_step), model, data)
-    return _numbers(jax.tree.map(np.subtract, moved.params, params))
+def of_finish(method: Method, model: Model) -> list[float]:
+    """How far one step moves a miniature model, which compiles in no time."""
+    small: dict = dict(variant=1, depth=1, width=2, heads=1, layers=1)
+    config = replace(model.config, loss="data", finish_functions=3, finish_points=4, **small)
+    problem = method.Problem(np.zeros(1), np.array([[0], [1]]), (), ())
+    as_is = method.Scale((0.0,), (1.0,))
+    params = random_like(shapes(method, config, problem))
+    model = method.Model(params, config, problem, as_is, as_is, as_is, as_is)
+    arrays = np.zeros((20, 1, 1)), np.zeros((9, 1)), np.zeros((20, 9, 1))
+    data = random_like(method.Data(*arrays))
+
+    def take_step(model: Model, data: Data) -> Params:
+        state = method.begin_finish(method.State(model, None, method.descent_steps(config)))
+        return method.finishing_step(state, data, jax.random.key(0))[0].model.params
+
+    return _numbers(jax.tree.map(np.subtract, in_float64(take_step, model, data), params))
+
+
+def of_method(method: Method, model: Model, data: Data) -> dict[str, list[float]]:
+    loss = meanwhile(of_loss, method, model, data)
+    parts = {"initial values": summary(model.params)}
+    parts["optimiser"] = of_optimizer(method.optimizer_for(model.config, (1, 100)))
+    parts["score"] = of_score(method.relative_errors)
+    if method.descent_steps(model.config) < model.config.steps:
+        parts["finish"] = of_finish(method, model)
+        parts["finished weights"] = [sum(x.size for x in jax.tree.leaves(method.movable(model)))]
+    return loss.result() | parts
 
 
 def of_terms(sizes: dict, weights: Mapping, unit_free: bool, loss: str) -> dict[str, list[float]]:

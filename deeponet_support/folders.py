@@ -1,19 +1,26 @@
 """A folder belongs to one run, from before its work. Its seeds may be separate processes."""
 
+from __future__ import annotations
+
 import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
+from solvers import Refusal
+
 from . import checkpoints, locks, scores
 from .console import say
 from .jobs import Job
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 RUNNING = ".deeponet.running"  # what the live processes are training, until a checkpoint tells
 
@@ -22,7 +29,7 @@ def _make(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise ValueError(f"cannot write to {folder} ({error.strerror}): change --out") from error
+        raise Refusal(f"cannot write to {folder} ({error.strerror}): change --out") from error
 
 
 @contextmanager
@@ -50,7 +57,7 @@ def derived_json(path: Path) -> dict[str, Any]:
             return {}
     except (KeyError, TypeError):
         pass
-    raise ValueError(f"{path} is not a result of this program: change --out")
+    raise Refusal(f"{path} is not a result of this program: change --out")
 
 
 @dataclass
@@ -70,7 +77,7 @@ class Folder:
         path = self.path / "result.json"
         result = derived_json(path)
         if result and "config" not in result:
-            raise ValueError(f"{path} is not a result of this program: change --out")
+            raise Refusal(f"{path} is not a result of this program: change --out")
         for entry in result.get("runs", []):
             self.job.check_same(path, result | entry)
         return {entry["seed"]: entry for entry in result.get("runs", [])}
@@ -85,7 +92,7 @@ class Folder:
             else:
                 yield seed
 
-    def add(self, result: dict[str, Any], figure: Any) -> None:
+    def add(self, result: dict[str, Any], figure: Figure) -> None:
         checkpoints.write_atomically(self.picture(result["seed"]), figure.savefig)
         entry = {name: x for name, x in result.items() if name not in ("history", "example")}
         self.write({result["seed"]: entry | {"start": self.job.start}})
@@ -126,11 +133,11 @@ class Folder:
             and set(self.seeds) - set(runs)
             and any("finish" not in r for r in runs.values())
         ):
-            raise ValueError(f"{self.path} holds seeds of an earlier finish: change --out")
+            raise Refusal(f"{self.path} holds seeds of an earlier finish: change --out")
         for seed in self.seeds:
             ours = seed in runs or self.checkpoint(seed).exists()
             if self.picture(seed).exists() and not ours:
-                raise ValueError(f"{self.picture(seed)} belongs to no run of ours: change --out")
+                raise Refusal(f"{self.picture(seed)} belongs to no run of ours: change --out")
 
 
 @contextmanager

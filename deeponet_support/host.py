@@ -1,13 +1,11 @@
 """The CPU's share of the work, and its threads."""
 
-import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
-from scipy.linalg import cython_lapack
 
 
 def on_host() -> AbstractContextManager:
@@ -16,7 +14,7 @@ def on_host() -> AbstractContextManager:
     return jax.default_device(jax.devices("cpu" if has_cpu else None)[0])
 
 
-def meanwhile(function: Callable, *arguments: Any) -> Future:
+def meanwhile(function: Callable, *arguments: object) -> Future:
     """Begin such work in a thread of its own."""
 
     def work() -> Any:
@@ -27,18 +25,3 @@ def meanwhile(function: Callable, *arguments: Any) -> Future:
     future = threads.submit(work)
     threads.shutdown(wait=False)
     return future
-
-
-@contextmanager
-def one_lapack_thread() -> Iterator[None]:
-    """JAX factorises with SciPy's OpenBLAS, whose threads then spin on the cores that JAX needs."""
-    library = ctypes.CDLL(cython_lapack.__file__)
-    if not hasattr(library, "scipy_openblas_set_num_threads"):  # SciPy has another BLAS here
-        yield
-        return
-    threads = library.scipy_openblas_get_num_threads()
-    library.scipy_openblas_set_num_threads(1)
-    try:
-        yield
-    finally:
-        library.scipy_openblas_set_num_threads(threads)

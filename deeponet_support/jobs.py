@@ -1,33 +1,75 @@
 """What the seeds of one run share, and what tells that run from every other."""
 
+from __future__ import annotations
+
 import hashlib
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
-from . import checkpoints, experience, fingerprints, scores, settings, units
-from .console import say
+import solvers
+from solvers import Refusal
+
+from . import (
+    checkpoints,
+    checks,
+    experience,
+    fingerprints,
+    scales,
+    scores,
+    settings,
+    shortcuts,
+    units,
+)
+from .console import busy, say
+from .host import meanwhile
+from .method import Method
+
+if TYPE_CHECKING:
+    from deeponet_attention import Config, Data, Model, Task
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    model: Any  # with the weights to start from, or else with fresh ones
-    train: Any  # as it was given
-    test: Any  # less what is trained on
-    data: Any  # `train`, standardised and on the device
-    units: tuple  # of the physics loss
-    fingerprint: dict[str, list[float]]
+    method: Method
+    model: Model  # with the weights to start from, or else with fresh ones
+    train: Data  # as it was given
+    held_out: Data
     start: str | None  # a digest of the weights to start from
-    relative_errors: Callable
 
     @property
-    def config(self) -> Any:
+    def config(self) -> Config:
         return self.model.config
+
+    @cached_property
+    def data(self) -> Data:
+        return self.method.standardised(self.model, self.train)
+
+    @cached_property
+    def test(self) -> Data:
+        return experience.unseen(self.model, self.held_out)
+
+    @cached_property
+    def sizes(self) -> dict[str, list[float]]:
+        return units.typical_sizes(self.method, self.model, self.train.inputs)
+
+    @cached_property
+    def mix(self) -> Callable:
+        return shortcuts.quickest(self.method, self.model)
+
+    @cached_property
+    def fingerprint(self) -> dict[str, list[float]]:
+        problem = self.model.problem
+        with busy("checking the code and the data"):
+            found = fingerprints.of_method(self.method, self.model, self.data)
+            found |= fingerprints.of_data(self.model, self.data, self.held_out)
+        weighting = problem.weights, problem.unit_free
+        return found | fingerprints.of_terms(self.sizes, *weighting, self.config.loss)
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -35,8 +77,7 @@ class Job:
 
     @cached_property
     def yardsticks(self) -> dict[str, Any]:
-        standardise = self.model.a_scale.standardise
-        return scores.yardsticks(self.train, self.test, standardise, self.relative_errors)
+        return scores.yardsticks(self.method, self.train, self.test, self.model.a_scale)
 
     def check_same(self, path: Path, saved: dict[str, Any]) -> None:
         """Refuse the record of another run."""
@@ -50,18 +91,18 @@ class Job:
         if edited and not changes:
             changes = [f"the code or the data was edited: {', '.join(edited)}"]
         if changes:
-            raise ValueError(f"{path} holds another run ({'; '.join(changes)}): change --out")
+            raise Refusal(f"{path} holds another run ({'; '.join(changes)}): change --out")
 
     def resumable(self, path: Path | None, seed: int) -> checkpoints.Saved | None:
         """This seed's checkpoint, if it has begun. If not, it must have something to score."""
         if not path or not path.exists():
             if not len(self.test.inputs):
-                raise ValueError("every held-out function is also trained on: hold out others")
+                raise Refusal("every held-out function is also trained on: hold out others")
             return None
         saved = checkpoints.read(path, type(self.config))
         self.check_same(path, saved.meta)
         if saved.meta["seed"] != seed:
-            raise ValueError(f"{path} holds another run (seed {saved.meta['seed']}, not {seed})")
+            raise Refusal(f"{path} holds another run (seed {saved.meta['seed']}, not {seed})")
         return saved
 
     def record(self, seed: int, saved: checkpoints.Saved | None) -> dict[str, Any]:
@@ -69,7 +110,8 @@ class Job:
         if not saved:
             say(f"seed {seed}: compiling")
             times = {"train_seconds": 0.0, "compile_seconds": 0.0}
-            return {"seed": seed, "units": self.units, "history": {}} | times
+            divisors = units.divisors(self.model.problem, self.sizes)
+            return {"seed": seed, "units": divisors, "history": {}} | times
         say(f"seed {seed}: resuming from step {saved.step} of {self.config.steps}")
         times = {name: saved.meta[name] for name in ("train_seconds", "compile_seconds")}
         return {"seed": seed, "units": saved.units, "history": saved.history} | times
@@ -80,31 +122,38 @@ class Job:
         scores.warn_if_useless(result, self.config)
         return result
 
-    def default_folder(self, *sources: str) -> Path:
+    def default_folder(self) -> Path:
         """A reader who edits a line, or a problem of their own, gets a new run."""
         sizes = [x for name, x in self.fingerprint.items() if name.startswith(("size", "weight"))]
         rounded = [f"{number:.5g}" for numbers in sizes for number in numbers]
         digest = hashlib.sha256(repr((self.config, self.start, rounded)).encode())
-        for source in sources:
+        for source in vars(self.method)["__file__"], solvers.__file__:
             digest.update(Path(source).read_bytes())
         return Path("runs") / f"{scores.cell(self.config)}-{digest.hexdigest()[:8]}"
 
 
-def job(
-    model: Any,
-    train: Any,
-    test: Any,
-    data: Any,
-    sizes: dict[str, list[float]],
-    fingerprint: dict[str, list[float]],
-    start: Any,
-    relative_errors: Callable,
-) -> Job:
-    problem, loss = model.problem, model.config.loss
-    fingerprint = fingerprint | fingerprints.of_data(model, data, test)
-    fingerprint |= fingerprints.of_terms(sizes, problem.weights, problem.unit_free, loss)
-    weights = b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(start))
-    digest = hashlib.sha256(weights).hexdigest()[:8] if start else None
-    test, data = experience.unseen(model, test), jax.device_put(data)
-    divisors = units.divisors(problem, sizes)
-    return Job(model, train, test, data, divisors, fingerprint, digest, relative_errors)
+def plan(
+    method: Method, config: Config, task: Task | None = None, start: Model | None = None,
+    notes: Mapping[str, Any] | None = None,
+) -> Job:  # fmt: skip
+    """Check what is asked for, then make what the seeds of a run share."""
+    config = settings.checked(settings.inherit(config, start) if start else config)
+    if task:
+        config, task = checks.adopted(config, task, None if start else method.ENCODINGS)
+    problem = checks.for_this_run(task.problem if task else method.problem_for(config), start)
+    checks.check_problem(config, problem, method.VARIANTS[config.variant])
+    settings.check_size(method, config, problem)
+
+    with busy("preparing the data"):
+        fresh = None if start else meanwhile(method.init_params, jax.random.key(0), config, problem)
+        _, train, test = task or method.benchmark(config)
+        model = method.new_model(fresh.result() if fresh else {}, config, problem, train)
+        model = replace(model, a_scale=scales.of_readings(model.a_scale, train.inputs, problem))
+    digest = None
+    if start:
+        kept: dict = {k: getattr(start, k) for k in ("params", "a_scale", "x_scale", "u_scale")}
+        model = replace(model, **kept)
+        weights = b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(start))
+        digest = hashlib.sha256(weights).hexdigest()[:8]
+    seen = experience.gained(model.a_scale, train.inputs, start, notes)
+    return Job(method, replace(model, experience=seen), train, test, digest)

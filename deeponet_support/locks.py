@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from solvers import Refusal
+
 
 def acquire(path: Path, seconds: float = 0) -> sqlite3.Connection | None:
     """A lock to `close`, or None if someone else holds it for longer than that."""
@@ -19,7 +21,7 @@ def acquire(path: Path, seconds: float = 0) -> sqlite3.Connection | None:
             connection.close()
         if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
             return None
-        raise ValueError(f"cannot write to {path.parent} ({error}): change --out") from error
+        raise Refusal(f"cannot write to {path.parent} ({error}): change --out") from error
 
 
 @contextmanager
@@ -27,7 +29,7 @@ def turn(folder: Path) -> Iterator[None]:
     """Have the folder to ourselves for a moment."""
     lock = acquire(folder / ".deeponet.lock", seconds=600)
     if not lock:
-        raise ValueError(f"another process does not let go of {folder}: stop it, or change --out")
+        raise Refusal(f"another process does not let go of {folder}: stop it, or change --out")
     with closing(lock):
         yield
 
@@ -53,7 +55,7 @@ def holding(path: Path) -> Iterator[None]:
     """Be the only one to train this checkpoint. Enter during a `turn`, and leave outside one."""
     lock = acquire(_beside(path))
     if not lock:
-        raise ValueError(f"{path} belongs to a run in progress: wait for it, or change --out")
+        raise Refusal(f"{path} belongs to a run in progress: wait for it, or change --out")
     try:
         yield
     finally:

@@ -1,17 +1,25 @@
 """A model for readings that were taken at other positions than in training."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
+from solvers import Refusal
+
 from .checks import as_array
 from .experience import REMEDY
+
+if TYPE_CHECKING:
+    from deeponet_attention import Model, Problem
 
 REACH = 0.1  # of the sensors' extent: a hole or an overhang, unless their old gaps were wider
 SITES = 1024  # at most, where the two sets' densities are compared
@@ -23,10 +31,11 @@ class Weighted:
 
     head: Callable
     shares: np.ndarray  # (m, 1)
-    problem: Any  # as it was in training
+    problem: Problem  # as it was in training
 
-    def __call__(self, q: Array, k: Array, v: Array) -> Array:
-        sums = self.head(q, k, self.shares * jnp.hstack([v, jnp.ones_like(v[:, :1])]))
+    def __call__(self, q: Array, k: Array, v: Array, *more: object, **named: object) -> Array:
+        v = self.shares * jnp.hstack([v, jnp.ones_like(v[:, :1])])
+        sums = self.head(q, k, v, *more, **named)  # an edited head may take more
         return sums[:, :-1] / sums[:, -1:]
 
 
@@ -39,9 +48,9 @@ def _check_cover(old: np.ndarray, new: np.ndarray) -> None:
     gaps, _ = KDTree(old).query(old, k=[2], p=np.inf)
     reach = max(REACH, np.max(gaps, where=np.isfinite(gaps), initial=0)) * (1 - 1e-9)
     if _farthest(new, old, np.inf) > reach:
-        raise ValueError(f"some of these sensors lie far outside those of training: {REMEDY}")
+        raise Refusal(f"some of these sensors lie far outside those of training: {REMEDY}")
     if _farthest(old, new, np.inf) > reach:
-        raise ValueError(f"these sensors leave a part of the input function unread: {REMEDY}")
+        raise Refusal(f"these sensors leave a part of the input function unread: {REMEDY}")
 
 
 def shares(old: np.ndarray, new: np.ndarray) -> np.ndarray:
@@ -76,25 +85,25 @@ def interpolation(old: np.ndarray, new: np.ndarray) -> Callable[[Array], Array]:
     return lambda a: jnp.einsum("mk,mkc->mc", weights, jnp.asarray(a)[near])
 
 
-def moved(model: Any, sensors: Any, has_branch: bool, extrapolate: bool) -> Any:
+def moved(model: Model, sensors: ArrayLike, has_branch: bool, extrapolate: bool) -> Model:
     if isinstance(model.head, Weighted):
         model = replace(model, problem=model.head.problem, head=model.head.head)
     problem = model.problem
     if has_branch or "index" in dict(problem.token_encoding):
-        raise ValueError("other sensors need variant 2, 3 or 5, and no encoding by grid index")
+        raise Refusal("other sensors need variant 2, 3 or 5, and no encoding by grid index")
     if np.ndim(model.a_scale.size) > 1:
-        raise ValueError("each of this model's sensors has a scale of its own, so none can move")
+        raise Refusal("each of this model's sensors has a scale of its own, so none can move")
     sensors = as_array("sensors", sensors, "m", problem.sensors.shape[1])
     old, new = map(model.sensor_scale.standardise, (problem.sensors, sensors))
     if not extrapolate:
         _check_cover(old, new)
     at_old = interpolation(old, new)
 
-    def as_written(code: Callable | None) -> Callable | None:  # it may read a sensor by its number
+    def as_written(code: Callable | None) -> Any:  # it may read a sensor by its number
         return code and (lambda u, a, point: code(u, at_old(a), point))
 
     own_code = {name: as_written(getattr(problem, name)) for name in ("residual", "constrain")}
     conditions = {name: as_written(each) for name, each in problem.conditions.items()}
     head = Weighted(model.head, shares(old, new)[:, None], problem)
     problem = replace(problem, sensors=sensors, conditions=conditions, **own_code)
-    return replace(model, problem=problem, head=head)
+    return replace(model, problem=problem, head=head, shares=jnp.asarray(head.shares[:, 0]))

@@ -1,21 +1,29 @@
 """A run's scores, beside those of the yardsticks, and the lines that report them."""
 
+from __future__ import annotations
+
 import timeit
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from solvers import unit_grid
 
 from .console import busy, warn
-from .experience import selected
+from .experience import for_each_function, selected
+from .method import Method
 from .yardsticks import least_squares, mean_solution
 
+if TYPE_CHECKING:
+    from deeponet_attention import Config, Data, Model, Scale
 
-def cell(config: Any) -> str:
+
+def cell(config: Config) -> str:
     return f"{config.pde}-v{config.variant}-{config.loss}-depth{config.depth}-{config.preset}"
 
 
@@ -23,14 +31,14 @@ def inference_ms(predict: Callable, a: np.ndarray, points: np.ndarray) -> float:
     return 1e3 * float(np.median(timeit.repeat(lambda: predict(a, points), number=1, repeat=11)))
 
 
-def _residuals(mismatches: Callable, model: Any, test: Any) -> np.ndarray:
+def _residuals(method: Method, model: Model, test: Data) -> np.ndarray:
     """Each function's root mean square residual, as the loss scales it."""
 
     @jax.jit
     @jax.default_matmul_precision("highest")
-    def mean_square(a: Any, key: Any) -> Any:
-        data = test._make([a[None], np.zeros((1, d)), np.zeros((1, 1, c_u))])  # for `loss="both"`
-        r = mismatches(model, jax.device_put(data), 0, key, 1000)["residual"]
+    def mean_square(a: Array, key: Array) -> Array:
+        data = method.Data(a[None], np.zeros((1, d)), np.zeros((1, 1, c_u)))  # for `loss="both"`
+        r = method.mismatches(model, jax.device_put(data), jnp.int32(0), key, 1000)["residual"]
         return (r**2).sum() / len(r)
 
     d, c_u = model.problem.box.shape[1], model.problem.output_channels
@@ -38,24 +46,22 @@ def _residuals(mismatches: Callable, model: Any, test: Any) -> np.ndarray:
     return np.sqrt([float(mean_square(a, jax.random.key(i))) for i, a in enumerate(inputs)])
 
 
-def score(
-    model: Any, test: Any, predict: Callable, relative_errors: Callable, mismatches: Callable
-) -> dict[str, Any]:
-    result = {"parameters": sum(x.size for x in jax.tree.leaves(model))}
+def score(method: Method, model: Model, test: Data) -> dict[str, Any]:
+    result: dict[str, Any] = {"parameters": sum(x.size for x in jax.tree.leaves(model))}
     result |= {"device": jax.devices()[0].device_kind}
     if not len(test.inputs):
         warn("every held-out function was trained on, so this run has no score")
         return result | {"error_mean": np.nan, "error_std": np.nan, "inference_ms": np.nan}
-    predict = partial(predict, model, extrapolate=True)  # a reference shows what that costs
+    predict = partial(for_each_function, method.apply, model, extrapolate=True)
     inputs, points, values = test
     if points is None:
         low, high = model.problem.box
         points = low + (high - low) * unit_grid(*[round(1000 ** (1 / len(low)))] * len(low))
     with busy("scoring"):
         if values is None:
-            errors = _residuals(mismatches, model, test)
+            errors = _residuals(method, model, test)
         else:
-            errors = relative_errors(predict(inputs, points), values).mean(axis=1)
+            errors = method.relative_errors(predict(inputs, points), values).mean(axis=1)
     example = selected(test, slice(1))._replace(points=points[0] if points.ndim == 3 else points)
     return result | {
         "score": "residual" if values is None else "relative L2 error",
@@ -74,12 +80,12 @@ def by_channel(relative_errors: Callable, predicted: np.ndarray, values: np.ndar
     return np.mean(errors, axis=1)
 
 
-def some_training(train: Any) -> Any:
+def some_training(train: Data) -> Data:
     """The functions on which a training error is taken."""
     return selected(train, slice(min(100, len(train.values))))
 
 
-def yardsticks(train: Any, test: Any, standardise: Callable, relative_errors: Callable) -> dict:
+def yardsticks(method: Method, train: Data, test: Data, a_scale: Scale) -> dict:
     """Their errors; and by channel, their held-out, centred and training errors."""
     if test.values is None or not len(test.values):
         return {}
@@ -89,20 +95,20 @@ def yardsticks(train: Any, test: Any, standardise: Callable, relative_errors: Ca
     try:
         if known is train:
             with busy("fitting least squares"):
-                guesses["least squares"] = least_squares(train, wanted, standardise)
+                guesses["least squares"] = least_squares(train, wanted, a_scale.standardise)
     except (MemoryError, np.linalg.LinAlgError) as failure:
         warn(f"least squares is left out: {failure!r}")
     found: dict[str, Any] = {"yardsticks": {}}
     for name, guess in guesses.items():
         if guess:
-            error, centred = by_channel(relative_errors, guess[0], test.values)
-            training = relative_errors(guess[1], wanted[1].values).mean(axis=0)
+            error, centred = by_channel(method.relative_errors, guess[0], test.values)
+            training = method.relative_errors(guess[1], wanted[1].values).mean(axis=0)
             found["yardsticks"][name] = np.array([error, centred, training]).tolist()
             found[name.replace(" ", "_") + "_error"] = float(error.mean())
     return found
 
 
-def warn_if_useless(result: dict[str, Any], config: Any) -> None:
+def warn_if_useless(result: dict[str, Any], config: Config) -> None:
     error, trivial = result["error_mean"], result.get("mean_solution_error")
     if trivial is not None and not error <= trivial:
         physics = "" if config.loss == "data" else ", and check the conditions and output_scale"
@@ -112,16 +118,25 @@ def warn_if_useless(result: dict[str, Any], config: Any) -> None:
         )
 
 
-def report(config: Any, result: dict[str, Any]) -> str:
+def report(config: Config, result: dict[str, Any]) -> str:
     by_residual = result.get("score") == "residual"
     name = "residual, with no reference" if by_residual else "relative L2 error (Tables 3, 4)"
+    runs, spread = result["runs"], f"standard deviation over functions {result['error_std']:.2e}"
     lines = [
-        f"\n{cell(config)}, mean over seeds {[entry['seed'] for entry in result['runs']]}",
+        f"\n{cell(config)}, mean over seeds {[entry['seed'] for entry in runs]}",
         f"  parameters (Table 2)             {result['parameters']:,}",
-        f"  {name:<32} {result['error_mean']:.2e}, standard deviation {result['error_std']:.2e}",
-        f"  time (Table 5)                   training {result['train_seconds']:.0f} s, "
-        f"inference {result['inference_ms']:.1f} ms",
+        f"  {name:<32} {result['error_mean']:.2e}, {spread}",
     ]
+    if len(runs) > 1:
+        each = ", ".join(f"{entry['error_mean']:.2e}" for entry in runs)
+        lines.append(f"  of each seed                     {each}")
+    for entry in runs:
+        if step := (entry.get("finish") or {}).get("muon_from_step"):
+            lines.append(f"  seed {entry['seed']}: Muon took over from the finish at step {step}")
+    lines.append(
+        f"  time (Table 5)                   training {result['train_seconds']:.0f} s, "
+        f"inference {result['inference_ms']:.1f} ms"
+    )
     if "least_squares_error" in result:
         lines.append(f"  linear least squares, no network {result['least_squares_error']:.2e}")
     return "\n".join(lines)

@@ -1,17 +1,21 @@
 """Predictions that need no network. Each takes the training data, and the functions to predict."""
 
-from collections.abc import Sequence
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .scales import by_channel
+if TYPE_CHECKING:
+    from deeponet_attention import Data
 
 
-def mean_solution(known: Any, wanted: Sequence[Any]) -> list[np.ndarray]:
+
+def mean_solution(known: Data, wanted: Sequence[Data]) -> list[np.ndarray]:
     """The mean of the known solutions: at each point, if they share their points."""
 
-    def guess(data: Any) -> np.ndarray:
+    def guess(data: Data) -> np.ndarray:
         shared = known.points.ndim == 2 and np.array_equal(known.points, data.points)
         axes = 0 if shared and len(known.values) > 1 else (0, 1)
         return np.broadcast_to(known.values.mean(axis=axes, dtype=float), data.values.shape)
@@ -19,7 +23,7 @@ def mean_solution(known: Any, wanted: Sequence[Any]) -> list[np.ndarray]:
     return list(map(guess, wanted))
 
 
-def least_squares(train: Any, wanted: Sequence[Any], standardise: Any) -> list[np.ndarray]:
+def least_squares(train: Data, wanted: Sequence[Data], standardise: Callable) -> list[np.ndarray]:
     """A linear map from the readings. Nothing if the points differ, or the fit takes minutes."""
     n, m = len(train.inputs), train.inputs[0].size
     shared = train.points.ndim == 2 and all(np.array_equal(train.points, x.points) for x in wanted)
@@ -32,7 +36,9 @@ def least_squares(train: Any, wanted: Sequence[Any], standardise: Any) -> list[n
 
     # Ridge regression, as strong as best predicts each training function from all the others.
     sample = train.values[:, np.random.default_rng(0).integers(train.values.shape[1], size=32)]
-    sample = ((sample - sample.mean(axis=0, dtype=float)) / by_channel(sample)[1]).reshape(n, -1)
+    spread = sample.std(axis=(0, 1), dtype=float)
+    sample = (sample - sample.mean(axis=0, dtype=float)) / np.where(spread > 0, spread, 1)
+    sample = sample.reshape(n, -1)
 
     def left_out_error(ridge: float) -> float:
         kept = s**2 / (s**2 + ridge)

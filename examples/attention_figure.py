@@ -19,6 +19,7 @@ import look_inside
 import deeponet_attention as da
 import solvers
 from deeponet_support.flags import exit_status
+from solvers import Refusal
 
 NODES = {"dr": [(10, 99), (45, 20), (75, 99)], "poisson": [(15, 16), (6, 24)]}  # of the output grid
 
@@ -37,7 +38,7 @@ def draw(model: da.Model) -> Figure:
     """For the first held-out source, and the model's first cross-attention block."""
     pde, heads = model.config.pde, model.config.heads
     if pde not in NODES:
-        raise ValueError(f"the figure is for a model of dr or poisson, not of {pde}")
+        raise Refusal(f"the figure is for a model of dr or poisson, not of {pde}")
     a = da.data_set(pde, 1, 1, solved=False).inputs
     points = np.array(NODES[pde]) / (99 if pde == "dr" else 31)
     weights = look_inside.attention_weights(model, a, points)[0, :, 0]

@@ -20,6 +20,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # to run in a clon
 
 import deeponet_attention as da
 from deeponet_support.experience import for_each_function
+from solvers import Refusal
 
 Probe = Callable[[da.Model, Array], da.Field]  # (model, a) -> a function of one point
 
@@ -36,9 +37,10 @@ def _weights(model: da.Model, a: Array) -> da.Field:
     def weights(point: Array) -> Array:
         noted = []
 
-        def head(q: Array, k: Array, v: Array) -> Array:
-            noted.append(model.head(q, k, jnp.eye(len(k), dtype=k.dtype)))  # these values pick them
-            return model.head(q, k, v)
+        def head(q: Array, k: Array, v: Array, *more: object, **named: object) -> Array:
+            identity = jnp.eye(len(k), dtype=k.dtype)  # as values, these pick out the weights
+            noted.append(model.head(q, k, identity, *more, **named))
+            return model.head(q, k, v, *more, **named)
 
         u = da.solution(replace(model, head=head), a)
         noted.clear()  # those were self-attention's
@@ -53,7 +55,7 @@ def attention_weights(
 ) -> np.ndarray:
     """The cross-attention that each point pays to each sensor: (N, P, depth, h, m)."""
     if not da.VARIANTS[model.config.variant].cross_attention:
-        raise ValueError(f"variant {model.config.variant} has no cross-attention; try 2, 4 or 5")
+        raise Refusal(f"variant {model.config.variant} has no cross-attention; try 2, 4 or 5")
     return for_each_function(partial(_at_points, _weights), model, inputs, points, extrapolate)
 
 
@@ -70,7 +72,7 @@ def sensitivity(
 
 def _residual(model: da.Model, a: Array) -> da.Field:
     if model.problem.residual is None:
-        raise ValueError("this model's problem has no residual: use load(path, problem)")
+        raise Refusal("this model's problem has no residual: use load(path, problem)")
     return partial(model.problem.residual, da.solution(model, a), a)
 
 
@@ -79,6 +81,6 @@ def pde_residual(
 ) -> np.ndarray:
     """How far the prediction is from obeying the PDE: (N, P), or (N, P, equations)."""
     if "index" in dict(model.problem.query_encoding):
-        raise ValueError("a model defined on grid nodes only has no derivatives, so no residual")
+        raise Refusal("a model defined on grid nodes only has no derivatives, so no residual")
     r = for_each_function(partial(_at_points, _residual), model, inputs, points, extrapolate)
     return r[..., 0] if r.shape[2:] == (1,) else r

@@ -27,7 +27,8 @@ import deeponet_attention as da
 from deeponet_support import checks, experience, folders, scales, scores, settings
 from deeponet_support.checkpoints import write_atomically, write_text
 from deeponet_support.console import say, warn
-from deeponet_support.flags import exit_status, flag, make_parser
+from deeponet_support.flags import exit_status, flag
+from solvers import Refusal
 
 FORMAT = 1  # of scores.json and of the files of predictions
 GENTLE = dict(layers=3, max_cycles=3, points=48, steps=3700, learning_rate=6e-3)  # for noisy labels
@@ -50,13 +51,14 @@ def split(functions: Functions, fraction: float, start: da.Model | None = None) 
     """
     inputs, count = functions.inputs, len(functions.inputs)
     if not 0 < fraction < 1 or count < 2:
-        raise ValueError("holding out needs a --holdout between 0 and 1, and at least 2 functions")
+        raise Refusal("holding out needs a --holdout between 0 and 1, and at least 2 functions")
     order = np.random.default_rng(0).permutation(count)
     if start and inputs.shape[1:] == (len(start.problem.sensors), start.problem.input_channels):
         order = order[~experience.trained_on(start, inputs)[order]]
     if not len(order):
-        raise ValueError("the model to start from has trained on all of these: add a --test file")
-    scale = da.Scale(*scales.of_readings(inputs, positions(functions)))
+        raise Refusal("the model to start from has trained on all of these: add a --test file")
+    problem = da.Problem(positions(functions), da.UNIT_SQUARE, (), ())
+    scale = scales.of_readings(da.channel_scale(inputs), inputs, problem)
     sketches = experience.sketch(scale.standardise, inputs)
 
     def with_copies(first: int) -> np.ndarray:
@@ -65,7 +67,7 @@ def split(functions: Functions, fraction: float, start: da.Model | None = None) 
     wanted = min(max(round(fraction * count), 1), count - 1)
     first = bisect_left(range(wanted), wanted, key=lambda first: with_copies(first).sum())
     if (held := with_copies(first)).all():
-        raise ValueError("no function is left to train on: are they all copies? Lower --holdout")
+        raise Refusal("no function is left to train on: are they all copies? Lower --holdout")
     return [experience.selected(functions, ~held), experience.selected(functions, held)]
 
 
@@ -88,7 +90,7 @@ def encodings(config: da.Config, sensors: np.ndarray, d: int, cycles: int | None
     if cycles is None:
         cycles = min(m // 8, 8) if d_s == 1 and config.encoding == "tuned" else 0
     if cycles < 0:
-        raise ValueError("--sensor-cycles must be 0 or more")
+        raise Refusal("--sensor-cycles must be 0 or more")
     query = (da.ENCODINGS[config.encoding](config.max_cycles)["space"],) * max(d, d_s)
     return (("waves", cycles),) * d_s if cycles else query, query
 
@@ -105,10 +107,10 @@ def read_functions(flags: argparse.Namespace, start: da.Model | None) -> tuple:
     if len(files) == 2 and not flags.test:  # as the shell expands data_*.npz
         files = sorted(files, key=named_test)
         if list(map(named_test, files)) != [False, True]:
-            raise ValueError("which of the two files is held out? Name it with --test")
+            raise Refusal("which of the two files is held out? Name it with --test")
     parts = [part for path in files for part in read(path, flags.layout, flags.decimal)]
     if len(parts) > 2:
-        raise ValueError(f"found {len(parts)} sets of functions: give one to train, one to test")
+        raise Refusal(f"found {len(parts)} sets of functions: give one to train, one to test")
     train = parts[0]
     if start:
         match_columns(columns_of(start), train.columns, "these functions")
@@ -116,7 +118,7 @@ def read_functions(flags: argparse.Namespace, start: da.Model | None) -> tuple:
             train = train._replace(inputs=inputs, sensors=start.problem.sensors)
     if len(parts) == 2:
         if "holdout" in flags:
-            raise ValueError(f"--holdout does nothing, since {files[-1]} is held out: drop it")
+            raise Refusal(f"--holdout does nothing, since {files[-1]} is held out: drop it")
         test, origin = parts[1], f"from {files[-1]}"
     else:
         train, test = split(train, getattr(flags, "holdout", 0.2), start)
@@ -134,7 +136,7 @@ def make_task(train: Functions, test: Functions, config: da.Config, cycles: int 
     (_, m, c_a), (_, count, c_u), d = train.inputs.shape, train.values.shape, train.points.shape[-1]
     sizes = (m, c_a, d, c_u), (*test.inputs.shape[1:], test.points.shape[-1], test.values.shape[2])
     if sizes[0] != sizes[1]:
-        raise ValueError(
+        raise Refusal(
             "(sensors, input channels, coordinates, output channels) are "
             f"{sizes[0]} for training, but {sizes[1]} for the held-out functions"
         )
@@ -155,7 +157,7 @@ def make_task(train: Functions, test: Functions, config: da.Config, cycles: int 
     tokens, query = encodings(config, sensors, d, cycles)
     problem = da.Problem(sensors, box, tokens, query, c_a, c_u, coordinates=train.coordinates)
     if (inputs := inputs_at(sensors, test)) is None:
-        raise ValueError("the held-out functions have sensors at other positions: try --predict")
+        raise Refusal("the held-out functions have sensors at other positions: try --predict")
     return da.Task(problem, da.Data(*train[:3]), da.Data(inputs, test.points, test.values))
 
 
@@ -172,7 +174,7 @@ def check_folder(out: Path, seeds: Sequence[int]) -> None:
             run["seed"] for run in folders.derived_json(out / "result.json").get("runs", [])
         ]
         if path.exists() and seed not in finished and not (out / f"seed{seed}.npz").exists():
-            raise ValueError(f"{path} belongs to no run of ours: change --out")
+            raise Refusal(f"{path} belongs to no run of ours: change --out")
 
 
 def seed_errors(out: Path, seed: int, task: da.Task) -> np.ndarray:  # (3, c_u)
@@ -207,7 +209,7 @@ def chosen_configs(flags: argparse.Namespace, start: da.Model | None) -> list[da
             defaults |= GENTLE
     if start:
         if flags.sensor_cycles is not None:
-            raise ValueError("--sensor-cycles does nothing to the model to start from: drop it")
+            raise Refusal("--sensor-cycles does nothing to the model to start from: drop it")
         defaults |= settings.architecture(start.config)
     variants = dict.fromkeys(flags.variant or [defaults.get("variant", 2)])
     return [da.configure(**defaults | given | {"variant": variant}) for variant in variants]
@@ -217,7 +219,7 @@ def check_split(config: da.Config, task: da.Task, start: da.Model) -> None:
     """A model with no record of its functions is safe only on the split that it had."""
     same_task = checks.adopted(config, task, None)[0].pde == start.config.pde
     if not len(experience.of(start).sketches) and not same_task:
-        raise ValueError(
+        raise Refusal(
             "the model to start from does not record which functions it trained on, so a random "
             "split might hold out some of them: give new ones with --test"
         )
@@ -225,7 +227,7 @@ def check_split(config: da.Config, task: da.Task, start: da.Model) -> None:
 
 def compare(flags: argparse.Namespace) -> None:
     if flags.extrapolate:
-        raise ValueError("--extrapolate does nothing without --predict")
+        raise Refusal("--extrapolate does nothing without --predict")
     start = da.load(flags.start) if flags.start else None
     configs = chosen_configs(flags, start)
     train, test, at_random = read_functions(flags, start)
@@ -234,8 +236,7 @@ def compare(flags: argparse.Namespace) -> None:
         check_split(configs[0], task, start)
     outs = [flags.out / f"variant{c.variant}" if len(configs) > 1 else flags.out for c in configs]
     for config, out in zip(configs, outs, strict=True):  # so that none is refused after hours
-        parts, shapes = da.VARIANTS[config.variant], da.shapes(config, task.problem)
-        settings.check_size(config, task.problem, parts, shapes)
+        settings.check_size(da.support().method, settings.checked(config), task.problem)
         check_folder(out, flags.seeds)
 
     networks, notes = [], {"columns": train.columns}
@@ -257,9 +258,9 @@ def compare(flags: argparse.Namespace) -> None:
 def apply_model(flags: argparse.Namespace) -> None:
     target = flags.out / "predictions.npz"
     if target.exists():
-        raise ValueError(f"{target} exists: change --out")
+        raise Refusal(f"{target} exists: change --out")
     if len(flags.files) > 1:
-        raise ValueError("--predict takes one file")
+        raise Refusal("--predict takes one file")
     plain = vars(parser().parse_args(["FILE"]))
     for name in vars(flags).keys() - {
         "files",
@@ -270,7 +271,7 @@ def apply_model(flags: argparse.Namespace) -> None:
         "extrapolate",
     }:
         if getattr(flags, name) != plain.get(name):
-            raise ValueError(f"{flag(name)} does nothing with --predict: drop it")
+            raise Refusal(f"{flag(name)} does nothing with --predict: drop it")
     model = da.load(flags.predict)
     d = model.problem.box.shape[1]
     *others, new = read(flags.files[0], flags.layout, flags.decimal, labelled=False, d=d)
@@ -284,7 +285,7 @@ def apply_model(flags: argparse.Namespace) -> None:
     if points is None:
         saved = sorted(flags.predict.parent.glob("predictions[0-9]*.npz"))
         if not saved or (points := np.load(saved[0])["points"]).ndim == 3:
-            raise ValueError(f"{flags.files[0]} has no points to predict at: add them")
+            raise Refusal(f"{flags.files[0]} has no points to predict at: add them")
         say(f"no points given, so taking those of {saved[0]}")
     predicted = da.predict(model, inputs, points, sensors, flags.extrapolate)
     flags.out.mkdir(parents=True, exist_ok=True)
@@ -304,9 +305,9 @@ def apply_model(flags: argparse.Namespace) -> None:
 def parser() -> argparse.ArgumentParser:
     fixed = "pde", "variant", "train_functions", "condition_weight", "labelled", "boundary"
     about = "Train on your own data, or apply a saved model."
-    parser = make_parser(da.Config, about, fixed, preset=da.PRESETS)
+    parser = da.make_parser(about, fixed)
     parser.epilog = "docs/usage.md gives the defaults, and the layouts of the files."
-    parser.set_defaults(out=Path("runs/own-data"))
+    parser.set_defaults(out=Path("runs/own-data"), checkpoint_every=1000, start=None)
     add = parser.add_argument
     add("files", nargs="+", type=Path, metavar="FILE", help=".npz, .mat, or a folder of CSV tables")
     add("--variant", nargs="+", type=int, default=None, help="any of 1 to 5")

@@ -14,8 +14,8 @@ from jobs import Job, Record, find
 from measure import ROUNDS, Trainer, step_times
 
 import deeponet_attention as da
-from deeponet_support import progress
 from deeponet_support.settings import acting
+from solvers import Refusal, one_lapack_thread
 
 SHORT = 20  # seconds
 GAIN = 1.03  # a change is kept if it lowers the error by this factor
@@ -55,7 +55,7 @@ def search(pde: str, loss: str, done: Callable[[], list]) -> Generator[Job, None
         if not find(done(), **name):
             yield name, partial(trial, name["settings"], seconds)
         if not (found := find(done(), **name)):
-            raise ValueError("a trial failed, so the search cannot go on")
+            raise Refusal("a trial failed, so the search cannot go on")
         return found[0].get("error_mean", math.inf)
 
     def kept(flags: Record, seconds: int | None) -> Generator[Job, None, bool]:
@@ -115,16 +115,12 @@ def trial(flags: Record, seconds: int | None) -> Record:
     (problem, train, validation), _ = rival(flags["pde"], flags["loss"])
     trainer = Trainer(da.configure(**flags, steps=steps), problem, train)
 
-    def judge(state: da.State) -> da.State:
-        state = trainer.loop.judge(state)
-        if state.optimizer.given_up:  # Muon would overrun the time; it has trials of its own
-            raise FloatingPointError("the finish does not help")
-        return state
-
-    record = {"history": {}, "train_seconds": 0, "compile_seconds": 0}
-    try:
-        state = progress.train(trainer.loop._replace(judge=judge), trainer.state, record, None, 1)
-    except FloatingPointError as failure:
-        return {"steps": steps, "failure": str(failure)}
+    with one_lapack_thread():
+        for _, state, _ in da.train(trainer.state, trainer.data, trainer.key):
+            if isinstance(state.optimizer, da.Finish) and state.optimizer.given_up:
+                # Muon would overrun the time, and it has trials of its own.
+                return {"steps": steps, "failure": "the finish does not help"}
     predicted = da.predict(state.model, validation.inputs, validation.points)
+    if not np.isfinite(predicted).all():
+        return {"steps": steps, "failure": "the loss is not finite"}
     return {"steps": steps, "error_mean": da.relative_errors(predicted, validation.values).mean()}

@@ -1,6 +1,6 @@
 """Accuracy, time and memory of the cpu preset, and of DeepXDE beside it.
 
-    python experiments/benchmark.py presets long departures labels times steps scaling
+    python experiments/benchmark.py presets long departures labels steps scaling
     python experiments/benchmark.py search peer --peer-python PATH
     python experiments/benchmark.py report
 
@@ -28,9 +28,10 @@ from report import UNTIMED
 from verdicts import PAIRS
 
 import deeponet_attention as da
+from solvers import Refusal
 
 Measurement = tuple[str, Record]  # a function of measure.py, or "deepxde"; and its arguments
-PARTS = *UNTIMED, "presets", "times", "steps", "scaling", "search", "peer", "report"
+PARTS = *UNTIMED, "presets", "steps", "scaling", "search", "peer", "report"
 PUBLISHED_RATES = {"relu": 1e-3, "tanh": 5e-4}
 LONG: list[Record] = [
     dict(pde="dr", layers=6, max_cycles=3, steps=80_000, finish_share=0.9, learning_rate=8e-3),
@@ -54,8 +55,6 @@ def plan(part: str, done: Callable[[], list[Record]]) -> Iterator[Measurement]:
     cells: list[Record] = [dict(pde=pde, loss=loss) for pde, loss in PAIRS]
     if part == "presets":
         yield from (("training", cell) for cell in [*cells, cells[0] | dict(depth=4)])
-    if part == "times":
-        yield from (("attention_forms", cell) for cell in (cells[0], cells[-1]))
     if part == "steps":
         yield from (("step_ratio", dict(pde=pde)) for pde in da.BENCHMARKS)
     if part == "scaling":
@@ -85,7 +84,7 @@ def peer_plan(loss: str, done: Callable[[], list[Record]]) -> Iterator[Measureme
     """Our `dr` runs; then DeepXDE, tuned and as published, for as long as variant 2 took."""
     searched = find(done(), part="search", loss=loss)
     if not searched:
-        raise ValueError("the part `peer` needs the results of `search`: run that first")
+        raise Refusal("the part `peer` needs the results of `search`: run that first")
     yield from (("training", dict(pde="dr", loss=loss, variant=v)) for v in (1, 2))
     ours = find(done(), part="peer", loss=loss, variant=2)[0]
     seconds = round(ours["train_seconds"] + ours["compile_seconds"])
@@ -107,7 +106,7 @@ def peer(python: str, data: Path, validation: bool, settings: Record) -> Record:
 def part_jobs(part: str, flags: argparse.Namespace, data: Path) -> Iterator[Job]:
     recorded = find(read(flags.results), part=part)
     if part not in UNTIMED and any(r["machine"] != jobs.machine() for r in recorded):
-        raise ValueError(f"`{part}` was begun on another machine or versions: change --results")
+        raise Refusal(f"`{part}` was begun on another machine or versions: change --results")
     for kind, settings in plan(part, lambda: read(flags.results)):
         name: Record = dict(part=part, kind=kind, settings=settings, seed=0)
         if kind in ("training", "resumable"):
@@ -118,7 +117,7 @@ def part_jobs(part: str, flags: argparse.Namespace, data: Path) -> Iterator[Job]
         elif flags.peer_python or jobs.finished(name, flags.results):
             yield name, partial(peer, flags.peer_python, data, part == "search", settings)
         else:
-            raise ValueError("give --peer-python, a Python that has DeepXDE and PyTorch")
+            raise Refusal("give --peer-python, a Python that has DeepXDE and PyTorch")
 
 
 def main(argv: list[str] | None = None) -> int:

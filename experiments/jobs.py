@@ -18,6 +18,7 @@ from typing import Any
 from deeponet_support import flags
 from deeponet_support.checkpoints import LACKING_IN_FORMAT_1, write_text
 from deeponet_support.settings import acting
+from solvers import Refusal
 
 HERE = Path(__file__).resolve().parent
 FORMAT = 2
@@ -64,7 +65,7 @@ def read(path: Path) -> list[Record]:
             return list(map(migrated, results["records"]))
     except (ValueError, KeyError, TypeError):
         pass
-    raise ValueError(f"{path} is not a file of results of format 1 to {FORMAT}: change --results")
+    raise Refusal(f"{path} is not a file of results of format 1 to {FORMAT}: change --results")
 
 
 def write(path: Path, records: list[Record]) -> None:
@@ -97,7 +98,7 @@ def in_new_process(command: list[str]) -> Record:
         else:
             status = process.wait()
     if status:
-        raise ValueError(f"this measurement failed: {' '.join(command)}")
+        raise Refusal(f"this measurement failed: {' '.join(command)}")
     return json.loads(printed.splitlines()[-1]) | memory
 
 
@@ -120,7 +121,7 @@ def finished(name: Record, path: Path) -> bool:
             if record["settings"] == name["settings"]:
                 if "config" not in name:
                     return True
-                raise ValueError(f"{path} has this run with other preset values: change --results")
+                raise Refusal(f"{path} has this run with other preset values: change --results")
     return False
 
 

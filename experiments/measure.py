@@ -17,7 +17,9 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # to run in a clone, uninstalled
 
 import deeponet_attention as da
-from deeponet_support import host, progress, scales, scores
+from deeponet_support import host, progress, scores, shortcuts
+from deeponet_support.jobs import plan
+from solvers import one_lapack_thread
 
 ROUNDS = 9
 ROUND_SECONDS = 0.2  # for each phase of each cell, unless one stretch takes longer
@@ -27,24 +29,27 @@ class Trainer:
     """An untrained model, whose compiled steps can be timed."""
 
     def __init__(self, config: da.Config, problem: da.Problem, train: da.Data) -> None:
-        init_key, key = jax.random.split(jax.random.key(0))
+        init_key, self.key = da.seed_keys(0)
+        method, switch = da.support().method, da.descent_steps(config)
         with host.on_host():
-            params = da.init_params(init_key, config, problem)
-            model = da.first_model(params, config, da.Task(problem, train, train), None, None)
-            state = da.State(model, da.optimizer_for(config).init(model))
-        data = jax.device_put(scales.standardised(model, train))
-        self.state, switch = progress.on_device(state), da.descent_steps(config)
-        self.loop = da.loop(config, data, key)
+            model = da.new_model(da.init_params(init_key, config, problem), config, problem, train)
+            state = da.first_state(replace(model, mix=shortcuts.quickest(method, model)))
+        self.state, self.data = progress.on_device(state), da.standardised(model, train)
         self.phases = [p for p in (range(switch), range(switch, config.steps)) if p]
-        for compiling in progress.warm_up(self.loop, self.state, 0).values():
+        for compiling in progress.warm_up(method, self.state, self.data, self.key).values():
             compiling.result()
 
-    @host.one_lapack_thread()
+    @one_lapack_thread()
     def step_ms(self, phase: range, stretches: int) -> float:
-        clock, state = time.perf_counter(), self.state
-        for i in range(stretches):
-            step = phase.start + min(i, 1)  # enough to tell the phase, and whether it has begun
-            state, _ = self.loop.take_steps(state, step=step, stop=2**30)
+        config = self.state.model.config
+        finishing = phase.start == da.descent_steps(config)
+        state = da.begin_finish(self.state) if finishing else self.state
+        schedule, clock = (config.learning_rate, phase.stop), time.perf_counter()
+        for _ in range(stretches):
+            if finishing:
+                state, _ = da.finish(state, self.data, self.key, 2**30)
+            else:
+                state, _ = da.descend(state, self.data, self.key, 2**30, schedule)
         jax.block_until_ready(state)
         return 1e3 * (time.perf_counter() - clock) / (stretches * da.STRETCH)
 
@@ -87,21 +92,12 @@ def resumable(seeds: int = 1, **settings: Any) -> dict[str, Any]:
 
 def prepare(**settings: Any) -> dict[str, Any]:
     """Compile a run's steps into JAX's cache on disk, without taking one."""
-    job = da.plan(da.configure(**settings), None, None)
-    state = progress.on_device(da.State(job.model, da.optimizer_for(job.config).init(job.model)))
+    job = plan(da.support().method, da.configure(**settings))
+    state = progress.on_device(da.first_state(replace(job.model, mix=job.mix)))
     da.descend.lower(state, job.data, jax.random.key(0), 0, (1.0, 1)).compile()
     if job.config.optimizer == "gauss-newton":
         da.finish.lower(da.begin_finish(state), job.data, jax.random.key(0), 0).compile()
     return {}
-
-
-def attention_forms(**settings: Any) -> dict[str, Any]:
-    """A step with the plain softmax, beside one with the rearranged form that the model uses."""
-    config = da.configure(**settings, optimizer="muon")
-    fast = on_noise(config, da.problem_for(config))
-    da.one_head_fast = da.one_head
-    ms = step_times([on_noise(config, da.problem_for(config)), fast])
-    return {"ratio": float(np.median(ms[:, 0] / ms[:, 1]))}
 
 
 def cell_times(cells: list[dict[str, Any]]) -> dict[str, Any]:
@@ -160,7 +156,7 @@ def scaling(variant: int, tenfold: str) -> dict[str, Any]:
 def million_points(pde: str) -> dict[str, Any]:
     """`predict` with an untrained variant 2, compiling included."""
     config = da.configure(pde=pde, train_functions=2)
-    job = da.plan(config, None, None)
+    job = plan(da.support().method, config)
     points, clock = da.unit_grid(1000, 1000), time.perf_counter()
     da.predict(job.model, job.train.inputs[:1], points)
     return {"seconds": time.perf_counter() - clock}

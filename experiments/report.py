@@ -20,7 +20,9 @@ from verdicts import DEPTHS, MODELS, PAIRS, Check, Estimate, cell, error_ratio, 
 import deeponet_attention as da
 from deeponet_support.checkpoints import write_text
 from deeponet_support.console import say
+from deeponet_support.fingerprints import shapes
 from deeponet_support.flags import flag
+from solvers import Refusal
 
 VARIANTS = " | ".join(f"Variant {v}" for v in da.VARIANTS)
 SETTINGS = "width layers train_functions heads max_cycles functions points steps learning_rate"
@@ -66,7 +68,8 @@ def publish(tables: dict[str, str], docs: Path) -> None:
 
 def parameters(**settings: Any) -> int:
     config = da.configure(**settings)
-    return sum(x.size for x in jax.tree.leaves(da.shapes(config, da.problem_for(config))))
+    weights = shapes(da.support().method, config, da.problem_for(config))
+    return sum(x.size for x in jax.tree.leaves(weights))
 
 
 def error(runs: list[Record]) -> str:
@@ -213,9 +216,9 @@ def study_tables(records: list[Record]) -> dict[str, str]:
 
 def check_study(records: list[Record]) -> None:
     if not records:
-        raise ValueError("the file has no results of this preset: check --results and --preset")
+        raise Refusal("the file has no results of this preset: check --results and --preset")
     if any("steps" in r["settings"] for r in find(records, part="cells")):
-        raise ValueError("the file holds a trial made with --steps, which is not the study")
+        raise Refusal("the file holds a trial made with --steps, which is not the study")
 
 
 def write_study(records: list[Record], docs: Path) -> None:
@@ -262,7 +265,7 @@ def paper_preset_tables(records: list[Record]) -> dict[str, str]:
 def write_paper(records: list[Record], docs: Path) -> None:
     check_study(records)
     if any(r["config"]["optimizer"] != "adam" for r in find(records, part="cells")):
-        raise ValueError("the file holds cells made with --optimizer, which are not the paper's")
+        raise Refusal("the file holds cells made with --optimizer, which are not the paper's")
     tables = paper_preset_tables(records) | {"checks": checks_table(verdicts.study_checks(records))}
     publish(tables, docs)
 
@@ -298,5 +301,5 @@ def benchmark_tables(records: list[Record]) -> dict[str, str]:
 
 def write_benchmark(records: list[Record], docs: Path) -> None:
     if not records:
-        raise ValueError("the file has no results: run a part first, or check --results")
+        raise Refusal("the file has no results: run a part first, or check --results")
     publish(benchmark_tables(records), docs)

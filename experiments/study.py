@@ -37,6 +37,7 @@ from verdicts import DEPTHS, MODELS, PAIRS
 
 import deeponet_attention as da
 from deeponet_support.flags import flag
+from solvers import Refusal
 
 MAIN = HERE.parent / "deeponet_attention.py"
 SHARED = "preset", "optimizer", "steps"  # flags that go to every cell
@@ -108,7 +109,7 @@ def train(
         left = None if deadline is None else deadline - time.monotonic()
         ended = subprocess.run(arguments, stdout=log, stderr=log, timeout=left, env=variables)
         if ended.returncode:
-            raise ValueError(f"exit status {ended.returncode}; see {log.name}")
+            raise Refusal(f"exit status {ended.returncode}; see {log.name}")
     runs = json.loads((place / "result.json").read_bytes())["runs"]
     run = next(run for run in runs if run["seed"] == seed)
     with np.load(place / f"seed{seed}.npz") as saved:
@@ -135,7 +136,7 @@ def timing_jobs(rivals: list[Record], results: Path) -> Iterator[Job]:
         found = next((record for cell, record in timed() if cell == settings), None)
         found = found or jobs.measured("cell_times", cells=[settings])["cells"][0]
         if "failure" in found:
-            raise ValueError(found["failure"])
+            raise Refusal(found["failure"])
         return found
 
     for name in names:
@@ -156,7 +157,7 @@ def baseline_jobs(side: Record, flags: argparse.Namespace) -> Generator[Job, Non
     timing = dict(part="baseline time", settings=best, seed=0)
     yield timing, partial(baseline.equal_time, **best)
     if not (timed := find(read(flags.results), **timing)):
-        raise ValueError("variant 1 could not be timed beside variant 2")
+        raise Refusal("variant 1 could not be timed beside variant 2")
     best = best | {"steps": timed[0]["steps"]}
     for seed in flags.seeds:
         yield trained("baseline", best, seed, flags.out)
@@ -238,15 +239,15 @@ def main(argv: list[str] | None = None) -> int:
 
     def work() -> list[str]:
         if not cells(flags):
-            raise ValueError("no cell fits: depths above 1 belong to --pde dr --variant 2")
+            raise Refusal("no cell fits: depths above 1 belong to --pde dr --variant 2")
         if flags.rehearse and (flags.preset != "paper" or flags.times or flags.controls):
-            raise ValueError("--rehearse needs --preset paper, and neither --times nor --controls")
+            raise Refusal("--rehearse needs --preset paper, and neither --times nor --controls")
         if flags.controls and (flags.preset != "cpu" or flags.steps or flags.optimizer):
-            raise ValueError("--controls is about the default: drop --preset, --steps, --optimizer")
+            raise Refusal("--controls is about the default: drop --preset, --steps, --optimizer")
         if flags.controls and (2 not in flags.variant or 1 not in flags.depth):
-            raise ValueError("--controls needs variant 2 at depth 1: drop --variant and --depth")
+            raise Refusal("--controls needs variant 2 at depth 1: drop --variant and --depth")
         if flags.minutes is not None and not 0 < flags.minutes <= 10**6:
-            raise ValueError(f"--minutes must be above 0 and at most 10^6, not {flags.minutes}")
+            raise Refusal(f"--minutes must be above 0 and at most 10^6, not {flags.minutes}")
         if flags.report:
             write = report.write_paper if flags.preset == "paper" else report.write_study
             write(find(read(flags.results), preset=flags.preset), flags.docs)

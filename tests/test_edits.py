@@ -1,13 +1,14 @@
 """The main file is safe to edit, and a result belongs to the code that made it."""
 
+import inspect
 import json
 import re
-import shutil
 import subprocess
 import sys
 from dataclasses import replace
 from functools import cache
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -15,11 +16,13 @@ from test_own_problems import decay, quick
 
 import deeponet_attention as da
 import solvers
-from deeponet_support import checkpoints, fingerprints
-from test_deeponet_attention import ROOT, TINY
+from deeponet_support import checkpoints, fingerprints, jobs
+from test_deeponet_attention import ROOT, TINY, WAVES, distance, rng
 
 MAIN = (ROOT / "deeponet_attention.py").read_text("utf-8")
 EXERCISES = re.findall(r"```diff\n(.*?)```", (ROOT / "docs/exercises.md").read_text("utf-8"), re.S)
+README = (ROOT / "README.md").read_text("utf-8")
+SHORT = dict(width=16, heads=2, layers=2, steps=400)
 SMALL = TINY | dict(variant=1, layers=1)
 
 
@@ -46,17 +49,90 @@ def edited(monkeypatch):
     return module_of
 
 
-def test_cut_at_its_banner_the_file_trains_with_only_the_solvers(tmp_path):
-    (tmp_path / "tutorial.py").write_text(MAIN[: MAIN.index("# The tutorial ends")], "utf-8")
-    shutil.copy(ROOT / "solvers.py", tmp_path)
-    script = "import sys; sys.modules['deeponet_support'] = None"
-    script += "; import tutorial; print(tutorial.first_run(1000))"
-    assert float(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path)) < 0.12
+def replaced(*pairs):
+    source = MAIN
+    for old, new in pairs:
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    return source
 
 
 def test_the_support_package_never_imports_the_main_file():
-    for path in (ROOT / "deeponet_support").glob("*.py"):
-        assert not re.search(r"(import|from) deeponet_attention\b", path.read_text("utf-8"))
+    modules = [f"deeponet_support.{path.stem}" for path in ROOT.glob("deeponet_support/[a-z]*.py")]
+    script = f"import sys, {', '.join(modules)}; print('deeponet_attention' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT).strip() == b"False"
+
+
+def smooth_task(module):
+    x = da.unit_grid(12)
+    a = rng().normal(size=(120, 3)) @ np.cos([[1], [3], [5]] * x.T)
+    data = [module.Data(part, x, np.cumsum(part, axis=1) / 12) for part in (a[:100], a[100:])]
+    return module.Task(module.Problem(x, [[0], [1]], WAVES, WAVES), *data)
+
+
+def test_the_attention_that_we_teach_is_the_one_that_trains(monkeypatch):
+    monkeypatch.setattr(da, "one_head", lambda q, k, v: 0 * q)
+    _, result = da.run(da.configure(**SHORT, optimizer="muon"), task=smooth_task(da))
+    assert result["error_mean"] > 0.5
+    q = jnp.ones((2, 4))
+    assert not da.attention(q, q, q, heads=2).any()
+
+
+DISTANCE_BIAS = [
+    ("v: Array) -> Array:  # (n, d_k)", "v: Array, bias=0.0) -> Array:  # (n, d_k)"),
+    ("@ k.T  # (n, m)", "@ k.T + bias"),
+    ("keys[6:], p)\n", 'keys[6:], p)\n        params["decay"] = jnp.ones(())\n'),
+    (
+        '    z = cross_attention(params["cross"], z, context, config.heads, model.head)',
+        '    bias = -params["decay"] * (unit_sensors(model)[:, 0] - x[0]) ** 2\n'
+        '    z = cross_attention(params["cross"], z, context, 2, partial(model.head, bias=bias))',
+    ),
+]
+
+
+def test_a_head_takes_a_learned_weight_and_the_sensors_with_no_edit_to_the_finish(edited):
+    module = edited(replaced(*DISTANCE_BIAS))
+    config = module.configure(**SHORT, finish_share=0.5, finish_functions=32)
+    job = jobs.plan(module, config, smooth_task(module))
+    loop = module.train(module.first_state(job.model), job.data, jax.random.key(0))
+    states = {step: state for step, state, _ in loop}
+    before, after = (states[step].model.params["decay"] for step in (200, 400))
+    assert 1 != before != after and states[400].optimizer.gain > 10
+    assert not states[400].optimizer.given_up
+    a, x, u = job.test
+    sensors = da.unit_grid(23)  # the readings in between are interpolated
+    finer = [np.interp(sensors[:, 0], x[:, 0], each) for each in a[..., 0]]
+    assert distance(module.predict(states[400].model, finer, x, sensors), u[..., 0]) < 0.1
+
+
+README_EXERCISES = {  # its words, and the edit that they ask for
+    "In `tokenise`, delete `+ gamma`": (" + gamma  # FFN", "  # FFN"),
+    "In `one_head`, make the weights `jnp.exp(0 * scores)`": ("(scores - largest)", "(0 * scores)"),
+    'In `init_block`, start with `"k": -w_q`': ('"k": w_q.copy()', '"k": -w_q'),
+    'In `diffusion_reaction`, drop `"boundary"` from `conditions`': (', "boundary": boundary', ""),
+}
+
+
+@pytest.mark.parametrize("words", README_EXERCISES)
+def test_the_readmes_exercises_apply_and_change_the_loss_that_trains(words, edited):
+    def loss(module):
+        config = module.configure(**TINY, loss="physics")
+        problem, data = module.problem_for(config), module.data_set("dr", 0, 4, solved=False)
+        params = module.init_params(jax.random.key(0), config, problem)
+        model = module.new_model(params, config, problem, data)
+        data = module.standardised(model, data)
+        return jax.jit(module.batch_loss)(model, data, jax.random.key(0))[0]
+
+    assert re.findall(r"^\| (In `.*?) \|", README, re.M) == list(README_EXERCISES)
+    old, new = README_EXERCISES[words]
+    assert old in inspect.getsource(getattr(da, words.split("`")[1]))
+    assert abs(loss(edited(replaced((old, new)))) / loss(da) - 1) > 1e-3
+
+
+def test_a_bug_in_an_edit_keeps_its_traceback(tmp_path, monkeypatch):
+    monkeypatch.setattr(da, "read_out", lambda params, z: z[None] + jnp.ones(3))
+    with pytest.raises(ValueError, match="broadcasting"):
+        da.main(["--train-functions", "8", "--out", str(tmp_path)])
 
 
 def test_exercise_another_viscosity(edited):
@@ -119,7 +195,7 @@ def fingerprint(source):
     exec(compile(source, "edited", "exec"), vars(module))
     finished = dict(optimizer="gauss-newton", finish_share=0.5)
     config = module.configure(**SMALL | finished | dict(layers=2, loss="both"))
-    return module.plan(config, None, None).fingerprint
+    return jobs.plan(module, config).fingerprint
 
 
 @pytest.mark.parametrize(

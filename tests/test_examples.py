@@ -188,8 +188,7 @@ def test_own_pde_states_the_wave_equation_and_builds_its_ends_in(tmp_path):
     assert np.allclose(jax.vmap(exact)(task.test.points)[:, 0], task.test.values[0], atol=1e-8)
     physics = task.problem.residual, task.problem.conditions, task.test.points[::20], 20
     terms = jax.jit(lambda a: da.physics_mismatches(exact, a, *physics))(a)
-    model, box = untrained(task.problem, loss="physics"), da.unit_box(task.problem.box)
-    sizes = units.typical_sizes(model, task.test.inputs, box, da.physics_mismatches)
+    sizes = units.typical_sizes(da, untrained(task.problem, loss="physics"), task.test.inputs)
     assert sizes.keys() > terms.keys()
     for name, size in sizes.items():
         assert name == "constrain" or np.abs(terms[name]).max() < 1e-4 * size[0]

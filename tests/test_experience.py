@@ -84,18 +84,22 @@ def test_a_row_of_parameters_is_learned_in_any_units():
     assert errors[0] < 0.1 and errors[1] == pytest.approx(errors[0], rel=0.05)
 
 
+def scale_of(inputs, sensors):
+    return scales.of_readings(da.channel_scale(inputs), inputs, da.Problem(sensors, [], (), ()))
+
+
 def test_a_field_keeps_one_scale_unless_a_parameter_stands_in_its_row():
     x, c = da.unit_grid(40), rng().normal(size=(50, 2))
     held = c @ np.sin(np.pi * np.array([[1], [2]]) * x.T)  # 0 at one end, rounding at the other
     fields = [held, held.astype(np.float32), 300 + held, c[:, :1] * np.exp(-10 * x.T)]
     for field in fields:
-        assert np.ndim(scales.of_readings(field[..., None], x)[1]) == 1
+        assert np.ndim(scale_of(field[..., None], x)[1]) == 1
     for pde in da.BENCHMARKS:
         inputs, sensors = da.data_set(pde, 0, 8, solved=False).inputs, problem_of(pde).sensors
-        assert np.ndim(scales.of_readings(inputs, sensors)[1]) == 1
+        assert np.ndim(scale_of(inputs, sensors)[1]) == 1
     for unit in 1e11, 1e-7:
         row = np.c_[held[:, 1:-1], unit * rng().uniform(1, 2, 50)][..., None]
-        scaled = da.Scale(*scales.of_readings(row, da.unit_grid(39))).standardise(row)
+        scaled = scale_of(row, da.unit_grid(39)).standardise(row)
         assert np.allclose(scaled.std(axis=0), 1)
 
 
@@ -139,7 +143,7 @@ def test_least_squares_is_exact_for_a_linear_map_and_does_not_fit_noise():
     draw, x = rng(), da.unit_grid(7)
     a = 300 + draw.normal(size=(80, 15, 2)) * [1, 1e-4]
     u = ((a - 300).reshape(80, 30) @ draw.normal(size=(30, 7)) + 2)[..., None]
-    test, scale = da.Data(a[60:], x, u[60:]), da.Scale(*scales.by_channel(a))
+    test, scale = da.Data(a[60:], x, u[60:]), da.channel_scale(a)
 
     def fitted(*train):
         return yardsticks.least_squares(da.Data(*train), [test], scale.standardise)

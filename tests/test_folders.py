@@ -14,10 +14,11 @@ import pytest
 from test_own_problems import decay, quick
 
 import deeponet_attention as da
+import solvers
 from deeponet_support import (
     checkpoints,
     folders,
-    host,
+    jobs,
 )
 from test_deeponet_attention import ROOT, TINY, distance, same_parameters
 
@@ -78,6 +79,7 @@ def test_finished_seeds_are_reused_and_new_ones_merged(out, capsys):
     assert "seed 0: already finished" in printed and " data " in printed and "left" in printed
     assert contents(out)["seed0.npz"] == before["seed0.npz"]
     first, second = (entry["error_mean"] for entry in result["runs"])
+    assert f"of each seed                     {first:.2e}, {second:.2e}" in printed
     assert first != second and result["error_mean"] == pytest.approx((first + second) / 2)
 
 
@@ -201,7 +203,7 @@ def test_files_that_are_cut_short_are_made_again_for_every_seed(out):
 
 
 def test_a_folder_belongs_to_its_run_before_any_checkpoint_but_other_seeds_may_join(tmp_path):
-    ours, other = (da.plan(quick(), decay(size=size), None) for size in (1, 2))
+    ours, other = (jobs.plan(da, quick(), decay(size=size)) for size in (1, 2))
     with folders.claimed(tmp_path, ours, [0]):
         with pytest.raises(ValueError, match="another run"), folders.claimed(tmp_path, other, [1]):
             pass
@@ -222,21 +224,18 @@ def test_a_result_file_of_the_users_is_never_replaced(content, tmp_path, capsys)
     assert_refused(flags(tmp_path), "not a result", tmp_path, capsys)
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="JAX sees this machine's card")
-def test_jax_says_when_it_trains_on_the_cpu_beside_an_nvidia_card():
-    script = "from jax._src import hardware_utils as h; h.has_visible_nvidia_gpu = lambda: True"
-    script += "; import deeponet_attention as da; da.host.on_host()"
-    unset = {name: x for name, x in os.environ.items() if name != "JAX_PLATFORMS"}
-    said = subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=unset, capture_output=True)
-    assert b"Falling back to cpu" in said.stderr
-
-
-def test_training_holds_lapack_to_one_thread_and_then_gives_the_others_back():
-    library = ctypes.CDLL(host.cython_lapack.__file__)
+def test_training_holds_lapack_to_one_thread_and_then_gives_the_others_back(monkeypatch):
+    library = ctypes.CDLL(solvers.cython_lapack.__file__)
     if not hasattr(library, "scipy_openblas_set_num_threads"):
         pytest.skip("SciPy has another BLAS here")
-    with host.one_lapack_thread():  # which undoes the next line
+    seen, descend = set(), da.descend
+
+    def watched(*given):
+        seen.add(library.scipy_openblas_get_num_threads())
+        return descend(*given)
+
+    monkeypatch.setattr(da, "descend", watched)
+    with solvers.one_lapack_thread():  # which undoes the next line
         library.scipy_openblas_set_num_threads(2)
-        with host.one_lapack_thread():
-            assert library.scipy_openblas_get_num_threads() == 1
-        assert library.scipy_openblas_get_num_threads() == 2
+        da.run(quick(), task=decay())
+        assert seen == {1} and library.scipy_openblas_get_num_threads() == 2

@@ -34,7 +34,7 @@ def test_attention_weights_follow_an_edit_to_the_model(monkeypatch):
     a, x = rng().normal(size=(1, 100)), rng().random((2, 2))
     before = look_inside.attention_weights(untrained(variant=5), a, x)
     decode = da.decode
-    monkeypatch.setattr(da, "decode", lambda *given: decode(*given[:4], 1 - given[4], given[5]))
+    monkeypatch.setattr(da, "decode", lambda model, context, x: decode(model, context, 1 - x))
     after = look_inside.attention_weights(untrained(variant=5), a, 1 - x)
     assert before.shape == (1, 2, 1, 2, 100) and np.allclose(before, after, atol=1e-5)
 

@@ -13,9 +13,9 @@ import pytest
 
 import deeponet_attention as da
 import solvers
-from deeponet_support import console, scales
-from deeponet_support.flags import exit_status, make_parser
-from test_deeponet_attention import ROOT, WAVES, distance, encoded, rng, same_parameters, untrained
+from deeponet_support import console, jobs
+from deeponet_support.flags import exit_status
+from test_deeponet_attention import ROOT, WAVES, distance, rng, same_parameters, untrained
 
 QUICK = dict(variant=1, width=8, layers=2, functions=4, points=8, steps=4, optimizer="adam")
 QUICK |= dict(learning_rate=0.02)
@@ -66,7 +66,7 @@ def test_a_condition_has_its_own_weight_and_the_benchmarks_are_not_rescaled():
 @pytest.mark.parametrize("dtype, size", [(np.float32, 1e20), (np.int16, 32767), (bool, 1)])
 def test_statistics_and_scores_are_in_float64(dtype, size):
     x = (size * np.array([[1, -1, 0], [0, 1, 1]])).astype(dtype)[..., None]
-    assert scales.by_channel(x)[1][0] == pytest.approx(x.astype(float).std())
+    assert da.channel_scale(x).size[0] == pytest.approx(x.astype(float).std())
     assert np.allclose(da.relative_errors(np.zeros_like(x), x), 1)
 
 
@@ -119,7 +119,7 @@ def test_what_is_suspect_is_said(capsys, tmp_path):
     on_a_square = replace(task.problem, sensors=da.unit_grid(2, 2))
     arrays = (data._replace(inputs=np.tile(data.inputs, (1, 4, 1))) for data in decay()[1:])
     task = da.Task(on_a_square, *arrays)
-    da.plan(quick(variant=2), task, None)
+    jobs.plan(da, quick(variant=2), task)
     assert capsys.readouterr().err.count("covers 1 of the sensors' 2") == 1
     with pytest.raises(ValueError, match="at least 6"):
         da.positional_encoding(jnp.ones(3), 4, WAVES * 3)
@@ -145,7 +145,7 @@ def test_an_edited_pde_or_weight_does_not_get_the_old_result(tmp_path):
     ["--steps 2000000000", "--width 200000", "--functions 5000000", "--finish-points 99999"],
 )
 def test_sizes_past_the_limits_are_refused_before_any_work(flags, tmp_path, capsys, monkeypatch):
-    monkeypatch.delattr(da, "benchmark")
+    monkeypatch.setattr(da, "benchmark", None)
     assert da.main([*flags.split(), "--out", str(tmp_path / "out")]) == 2
     assert capsys.readouterr().err.count("\n") == 1 and not (tmp_path / "out").exists()
 
@@ -183,7 +183,7 @@ def test_output_survives_a_windows_pipe(monkeypatch):
     monkeypatch.setattr(sys, "stdout", pipe)
     console.say("∂u café")
     assert pipe.buffer.getvalue().strip() == b"\\u2202u caf\xe9"
-    assert make_parser(da.Config, "").format_help().isascii()
+    assert da.make_parser("").format_help().isascii()
     script = [sys.executable, ROOT / "examples/attention_figure.py", "--help"]
     assert subprocess.check_output(script).isascii()
 
@@ -268,5 +268,5 @@ def test_placement_adds_the_encoding_before_the_token_network_too():
     gamma, w = jax.jit(gamma)(model.problem.sensors), model.params
     tokens = da.mlp(w["token_ffn"], da.mlp(w["embed"], a) + gamma) + gamma
     pooled = jax.jit(da.self_attention, static_argnums=2)(w["self"], tokens, 2).mean(axis=0)
-    context = jax.jit(lambda a: encoded(model, a))(a)
+    context = jax.jit(lambda a: da.encode(model, a))(a)
     assert np.allclose(context, pooled, atol=1e-4)

@@ -37,9 +37,7 @@ def rewritten(path, folder, change):
 
 
 def resumed_in_the_finish(saved):
-    model = da.load(saved.path)
-    fresh = da.begin_finish(da.State(model, da.optimizer_for(model.config).init(model)))
-    return saved.resumed(fresh, da.descent_steps(model.config))
+    return saved.resumed(da, da.load(saved.path))
 
 
 @pytest.fixture

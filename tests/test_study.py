@@ -17,7 +17,6 @@ from jobs import read
 from verdicts import FAILS, HOLDS, OPEN, UNTESTED
 
 import deeponet_attention as da
-from deeponet_support.flags import make_parser
 from deeponet_support.settings import acting
 from test_deeponet_attention import TINY
 
@@ -28,7 +27,7 @@ ONE_CELL = ["--pde", "poisson", "--loss", "physics", "--variant", "1"]
 def test_the_list_is_every_cell_once_as_the_main_file_reads_it(capsys):
     assert study.main(["--list", "--seeds", "0", "1", "--out", "my runs"]) == 0
     lines = capsys.readouterr().out.splitlines()
-    runs = [make_parser(da.Config, "").parse_args(shlex.split(line)[2:]) for line in lines]
+    runs = [da.make_parser("").parse_args(shlex.split(line)[2:]) for line in lines]
     assert len(runs) == len({run.out for run in runs}) == 2 * (30 + 6)
     assert len({(r.pde, r.loss, r.variant) for r in runs if r.depth == 1}) == 30
     assert {(r.pde, r.variant) for r in runs if r.depth > 1} == {("dr", 2)}
@@ -85,7 +84,7 @@ def test_the_times_survive_a_cell_that_fails(tmp_path, monkeypatch, capsys):
 
     def in_this_process(kind, cells):
         if len(cells) == 3:
-            raise ValueError("the process died")
+            raise da.Refusal("the process died")
         return measure.cell_times(cells)
 
     monkeypatch.setattr(da, "configure", lambda **settings: configure(**settings | tiny))

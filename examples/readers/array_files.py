@@ -10,6 +10,8 @@ from typing import IO, Any
 import numpy as np
 import scipy.io
 
+from solvers import Refusal
+
 MAX_BYTES = 2 * 10**9  # of the arrays that are read, once unpacked
 OTHER_FORMATS = {  # by how they begin
     b"MATLAB 7.3": "is a MATLAB v7.3 file: save it again with -v7",
@@ -109,16 +111,16 @@ def read_arrays(path: Path, wanted: Collection[str]) -> dict[str, Any]:
         start = file.read(16)
     suffix = path.suffix.lower()
     if not start:
-        raise ValueError(f"{path} is empty")
+        raise Refusal(f"{path} is empty")
     for mark, fault in OTHER_FORMATS.items():
         if start.startswith(mark):
-            raise ValueError(f"{path} {fault}")
+            raise Refusal(f"{path} {fault}")
     if not start.startswith((b"PK", b"MATLAB")) and suffix not in (".npz", ".mat"):
-        raise ValueError(f"{path} is not an .npz file, a .mat file or a folder of CSV tables")
+        raise Refusal(f"{path} is not an .npz file, a .mat file or a folder of CSV tables")
     try:
         is_mat = not start.startswith(b"PK") and (start[:6] == b"MATLAB" or suffix == ".mat")
         return (_read_mat if is_mat else _read_npz)(path, wanted)
     except _Refused as error:
-        raise ValueError(f"{path} {error}") from None
+        raise Refusal(f"{path} {error}") from None
     except Exception as error:  # zipfile, zlib, pickle, NumPy and SciPy each fail in their own way
-        raise ValueError(f"{path} is cut short or damaged: save or copy it again") from error
+        raise Refusal(f"{path} is cut short or damaged: save or copy it again") from error
