@@ -454,8 +454,11 @@ class Problem:
     output_offset: Any = 0.0  # u's rough mean
     weights: Mapping[str, float] = field(default_factory=dict)  # of conditions, by name
     unit_free: bool = True  # `run` divides each mismatch by its typical size; the paper does not
+    inputs_are: str | None = None  # with "parameters", `run` gives each reading a scale of its own
 
     def __post_init__(self) -> None:  # lists serve as well as arrays
+        if np.ma.is_masked(self.sensors):
+            raise Refusal("some sensors are masked: leave them out, with their readings")
         sensors = np.asarray(self.sensors)
         object.__setattr__(self, "sensors", sensors[:, None] if sensors.ndim == 1 else sensors)
         object.__setattr__(self, "box", np.asarray(self.box))
@@ -679,6 +682,7 @@ ENCODINGS: dict[str, Callable[[int], dict]] = {
 
 def derivatives(u: Field, point: Array) -> tuple[Array, list[Array], list[Array]]:
     """u, [∂u/∂x_i] and [∂²u/∂x_i²] at a point. Under `jit`, those left unused cost nothing."""
+    point = 1.0 * jnp.asarray(point)  # JAX does not differentiate by whole numbers
     axes = jnp.eye(len(point), dtype=point.dtype)
 
     def slopes(x: Array) -> tuple[list[Array], Array]:
@@ -692,7 +696,10 @@ def derivatives(u: Field, point: Array) -> tuple[Array, list[Array], list[Array]
 
 
 def interpolate(grid: Array, point: Array) -> Array:
-    """Linear interpolation between values on an even grid over the unit box."""
+    """Linear interpolation between values on an even grid over the unit box.
+
+    Outside the box it repeats the edge's value. Its second derivative is 0 between the nodes.
+    """
     index = [x * (n - 1) for x, n in zip(point, grid.shape, strict=True)]
     return map_coordinates(grid, index, order=1, mode="nearest")
 
@@ -1415,8 +1422,9 @@ def command_alone(seeds: Sequence[int], **given: Any) -> None:
         raise Refusal(f"{flag(name)} needs the folder deeponet_support/ beside this file")
     config = configure(**given)
     task = benchmark(config)
-    if task.problem.unit_free and config.loss != "data":
-        raise Refusal("unit_free=True needs the folder deeponet_support/: add it, or set False")
+    with_physics = config.loss != "data"
+    if task.problem.inputs_are == "parameters" or (task.problem.unit_free and with_physics):
+        raise Refusal("a problem with unit_free or parameters needs the folder deeponet_support/")
     print(f"device: {jax.devices()[0].device_kind}\nsettings: {config}", flush=True)
     if VARIANTS[config.variant].self_attention and len(task.problem.sensors) > MANY_SENSORS:
         print("this run will be slow: deeponet_support/ has a shortcut for so many sensors")

@@ -115,6 +115,8 @@ def _checked(name: str, values: ArrayLike, grid_axes: int, **positive: float) ->
     """`values` as a float64 batch of gridded functions, or an error that says what is wrong."""
     if np.iscomplexobj(values):
         raise Refusal(f"{name} must be real, not complex")
+    if np.ma.is_masked(np.ma.asarray(values)):
+        raise Refusal(f"{name} has masked entries: fill them")
     array = np.asarray(values, dtype=np.float64)
     grid = array.shape[1:]
     if len(grid) != grid_axes or len(set(grid)) != 1 or grid[0] < 4 or len(array) == 0:

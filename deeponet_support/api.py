@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -16,6 +17,7 @@ from . import (
     checkpoints,
     experience,
     figures,
+    fingerprints,
     folders,
     jobs,
     moved_sensors,
@@ -36,7 +38,7 @@ if TYPE_CHECKING:
 
 class Support:
     def __init__(self, definitions: dict[str, Any]) -> None:
-        self.method = Method(**definitions)
+        self.method = Method(definitions)
 
     def command(
         self, seeds: Sequence[int], out: Path | None = None, checkpoint_every: int = 1000,
@@ -57,6 +59,7 @@ class Support:
         every: int, start: Model | None,
     ) -> tuple[Model, dict[str, Any]]:  # fmt: skip
         (seed,) = settings.checked_seeds([seed], every)
+        self.method.forget_compiled()
         job = jobs.plan(self.method, config, task, start)
         with folders.own_checkpoint(checkpoint) as path:
             return self.train_seed(job, seed, path, every)
@@ -66,40 +69,46 @@ class Support:
         every: int, start: Model | None, notes: Mapping[str, Any] | None,
     ) -> dict[str, Any]:  # fmt: skip
         seeds = settings.checked_seeds(seeds, every)
+        self.method.forget_compiled()
         job = jobs.plan(self.method, config, task, start, notes)
         with folders.claimed(Path(out or job.default_folder()), job, seeds) as folder:
             for seed in folder.unfinished():
-                model, result = self.train_seed(job, seed, folder.checkpoint(seed), every)
+                model, result = self.train_seed(folder.job, seed, folder.checkpoint(seed), every)
                 folder.add(result, self.draw(model, result))
             return folder.summary()
 
     def train_seed(
         self, job: jobs.Job, seed: int, path: Path | None, every: int
     ) -> tuple[Model, dict[str, Any]]:
-        method, config = self.method, job.config
         saved = job.resumable(path, seed)
-        record = job.record(seed, saved)
-        init_key, key = method.seed_keys(seed)
-        with on_host():
-            problem = units.divided(job.model.problem, record["units"])
-            model = replace(job.model, problem=problem, mix=job.mix)
-            if not job.start:
-                model = replace(model, params=method.init_params(init_key, config, problem))
-            state = saved.resumed(method, model) if saved else method.first_state(model)
+        job = job.following(saved.path, saved.meta) if saved else job.checked_for_a_new_seed()
+        method, record = self.method, job.record(seed, saved)
+        outputs = fingerprints.outputs(method)
 
         def save(state: State) -> None:
             if path:
-                checkpoints.save(path, method, state, job.identity | record)
+                predicted = {"outputs": outputs(replace(job.model, params=state.model.params))}
+                checkpoints.save(path, method, state, job.identity | record | predicted)
 
-        progress.show_terms(method, model, job.data)
-        model = progress.follow(method, state, job.data, key, record, save, int(every)).model
-        result = job.result(record, scores.score(method, model, job.test))
+        with jax.enable_x64(job.in_float64(saved)):
+            init_key, key = method.seed_keys(seed)
+            problem = units.divided(job.model.problem, job.units)
+            model = replace(job.model, problem=problem, mix=job.mix)
+            with on_host():
+                if not job.start:
+                    model = replace(model, params=method.init_params(init_key, job.config, problem))
+                state = saved.resumed(method, model) if saved else method.first_state(model)
+            progress.show_terms(method, model, job.data)
+            model = progress.follow(method, state, job.data, key, record, save, int(every)).model
+            result = job.result(record, scores.score(method, model, job.test))
         return replace(job.model, params=model.params), result
 
     def load(self, path: str | Path, problem: Problem | None) -> Model:
+        self.method.forget_compiled()
         return checkpoints.read(Path(path), self.method.Config).model(self.method, problem)
 
     def with_sensors(self, model: Model, sensors: ArrayLike, extrapolate: bool) -> Model:
+        self.method.forget_compiled()
         has_branch = self.method.VARIANTS[model.config.variant].branch
         return moved_sensors.moved(model, sensors, has_branch, extrapolate)
 

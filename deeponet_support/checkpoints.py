@@ -5,6 +5,7 @@ A checkpoint is an .npz file: the arrays of the state by their paths, and JSON u
 
 from __future__ import annotations
 
+import glob
 import json
 import os
 from collections import defaultdict
@@ -27,7 +28,7 @@ from .method import Method
 if TYPE_CHECKING:
     from deeponet_attention import Config, Model, Problem, State
 
-FORMAT = 3  # of checkpoints and of result.json
+FORMAT = 4  # of checkpoints and of result.json
 LACKING_IN_FORMAT_1 = dict(
     optimizer="muon", finish_share=0.2, finish_functions=32, finish_points=8, finish_rate=0.15,
     finish_momentum=0.99, damping=1e-5, labelled=20, placement="after", boundary="soft",
@@ -36,7 +37,12 @@ LACKING_IN_FORMAT_1 = dict(
 
 
 def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
-    """Write beside `path`, then rename: a failure leaves the old file whole."""
+    """Write beside `path`, then rename: a failure leaves the old file whole.
+
+    The caller is the path's only writer, so any other temporary file of it is from a killed write.
+    """
+    for left in path.parent.glob(f".{glob.escape(path.name)}.[0-9]*.tmp"):
+        left.unlink(missing_ok=True)
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         with temporary.open("wb") as file:
@@ -59,7 +65,8 @@ def named(tree: object, prefix: str) -> dict[str, Any]:
 
 def save(path: Path, method: Method, state: State, record: dict[str, Any]) -> None:
     state = jax.device_get(state)
-    model = replace(state.model, mix=method.self_attention)
+    model = state.model
+    usual = model.experience.means_and_sizes
     meta = {name: x for name, x in record.items() if name != "history"}
     meta |= {
         "format": FORMAT,
@@ -67,10 +74,10 @@ def save(path: Path, method: Method, state: State, record: dict[str, Any]) -> No
         "problem": checks.described(model.problem),
         "constrained": model.problem.constrain is not None,
         "zero_on_the_edge": model.problem.constrain is method.zero_on_the_edge,
-        "scales": [model.a_scale, model.x_scale, model.u_scale],
         "readings": model.experience.readings.tolist(),
+        "means_and_sizes": None if np.isnan(usual).any() else usual.tolist(),
+        "whole_history": model.experience.whole,
         "notes": model.experience.notes,
-        "outputs": fingerprints.outputs(method, model),
     }
     arrays = named(state, "state") | named(record["history"], "state/history")
     arrays |= dict(meta=json.dumps(meta), sketches=model.experience.sketches)
@@ -95,6 +102,11 @@ def fingerprint_in(record: dict[str, Any]) -> dict[str, list[float]]:
     return record.get("fingerprint", {})
 
 
+def nested_tuples(x: object) -> Any:
+    """Scales and units as they were, before JSON made lists of them."""
+    return tuple(map(nested_tuples, x)) if isinstance(x, list) else x
+
+
 class Saved(NamedTuple):
     path: Path
     meta: dict[str, Any]
@@ -106,27 +118,29 @@ class Saved(NamedTuple):
         return int(self.arrays["state/step"])
 
     @property
-    def units(self) -> tuple:
-        return tuple((term, tuple(size)) for term, size in self.meta.get("units", []))
-
-    @property
     def history(self) -> dict[str, np.ndarray]:
         return _renamed(self.arrays, "state/history/", "")
 
     @property
-    def scales(self) -> list[tuple]:
-        def nested(x: Any) -> Any:
-            return tuple(map(nested, x)) if isinstance(x, list) else x
-
-        return list(nested(self.meta["scales"]))
+    def finished(self) -> bool:
+        return self.step == self.config.steps
 
     @property
     def experience(self) -> experience.Experience:
-        if self.meta["format"] < 3:
-            nothing = experience.unknown(self.meta["problem"]["input_channels"])
-            return replace(nothing, notes={"columns": self.meta.get("columns", {})})
-        readings = np.array(self.meta["readings"])
-        return experience.Experience(readings, self.arrays["sketches"], self.meta["notes"])
+        meta, nothing = self.meta, experience.unknown(self.meta["problem"]["input_channels"])
+        if meta["format"] < 3:
+            return replace(nothing, notes={"columns": meta.get("columns", {})})
+        readings, sketches = np.array(meta["readings"]), self.arrays["sketches"]
+        if meta["format"] == 3:  # one that started from an older model took over its wide range
+            whole = not (meta["start"] and (np.abs(readings) >= nothing.readings[1]).all())
+            sketches = np.pad(sketches, ((0, 0), (0, 1)))
+            return experience.Experience(
+                readings, nothing.means_and_sizes, sketches, whole, meta["notes"]
+            )
+        usual = np.array(meta["means_and_sizes"] or nothing.means_and_sizes)
+        return experience.Experience(
+            readings, usual, sketches, meta["whole_history"], meta["notes"]
+        )
 
     def restored(self, template: fingerprints.Tree, prefix: str) -> fingerprints.Tree:
         """The arrays, nested as those of `template` are."""
@@ -172,7 +186,7 @@ class Saved(NamedTuple):
         problem = self._checked_problem(problem)
         shapes = fingerprints.shapes(method, self.config, problem)
         params = self.restored(shapes, "state/model/params")
-        a, x, u = (method.Scale(*each) for each in self.scales)
+        a, x, u = (method.Scale(*each) for each in nested_tuples(self.meta["scales"]))
         sensors = method.unit_box(problem.sensors)
         model = method.Model(params, self.config, problem, a, x, u, sensors)
         self._check_model(method, model)
@@ -185,17 +199,17 @@ class Saved(NamedTuple):
         same = checks.described(problem) == self.meta["problem"]
         if not same or constrained != self.meta["constrained"]:
             raise Refusal(f"{self.path} was trained on another problem than the one given")
-        return replace(problem)  # JAX would reuse what it has compiled for the same object
+        return problem
 
     def _check_model(self, method: Method, model: Model) -> None:
         if "outputs" in self.meta:
-            now = {"outputs": fingerprints.outputs(method, model)}
+            now = {"outputs": fingerprints.outputs(method)(model)}
             if fingerprints.differences({"outputs": self.meta["outputs"]}, now):
                 raise Refusal(
                     f"{self.path} no longer predicts what it did: the network or `constrain` was "
                     "edited. Undo that, or train again"
                 )
-        if self.step < self.config.steps:
+        if not self.finished:
             warn(f"{self.path} has trained for only {self.step} of its {self.config.steps} steps")
 
 

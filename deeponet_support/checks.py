@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 def as_array(name: str, array: ArrayLike, *shape: int | str) -> np.ndarray:
     """`array`, finite and of this shape. A letter is any size; a last axis of 1 may be absent."""
+    if np.ma.is_masked(array := np.ma.asarray(array)):
+        raise Refusal(f"{name} have masked entries: fill them, or leave out what they belong to")
     given = np.asarray(array)
     x = given[..., None] if given.ndim == len(shape) - 1 and shape[-1] == 1 else given
     fits = all(n == want or isinstance(want, str) for n, want in zip(x.shape, shape, strict=False))
@@ -71,6 +73,8 @@ def check_problem(config: Config, problem: Problem, parts: Parts) -> None:
     encoded = 2 if "index" in dict(problem.token_encoding) else len(problem.token_encoding)
     if parts.tokens and (sensors != sensors[0])[:, encoded:].any():
         warn(f"token_encoding covers {encoded} of the sensors' {sensors.shape[1]} coordinates")
+    if problem.inputs_are not in (None, "field", "parameters"):
+        raise Refusal(f"inputs_are must be 'field' or 'parameters', not {problem.inputs_are!r}")
     if config.loss == "data":
         return
     if problem.residual is None:
@@ -129,7 +133,7 @@ def adopted(config: Config, task: Task, encodings: dict | None) -> tuple[Config,
     """A task of your own with its arrays checked, and a config that is named after it."""
     problem, given, test = task
     as_array("box", problem.box, 2, "d")
-    if encodings:
+    if encodings and not config.pde.startswith("own-"):  # a saved config asks for nothing new
         _check_encoding(config, problem, encodings)
     inputs, points, values = arrays(problem, given.inputs)
     count = _count(config, "train_functions", len(inputs))
@@ -157,12 +161,9 @@ def adopted(config: Config, task: Task, encodings: dict | None) -> tuple[Config,
 
 
 def for_this_run(problem: Problem, start: Model | None) -> Problem:
-    """A copy, with the encodings and the read-out of `start`.
-
-    For the same object, JAX would reuse compiled code, with whatever constants it then read.
-    """
+    """The problem, with the encodings and the read-out of `start`."""
     if not start:
-        return replace(problem)
+        return problem
     sizes = {(p.input_channels, p.output_channels, p.box.shape) for p in (start.problem, problem)}
     moved = start.shares is not None
     if len(sizes) > 1 or moved or not np.array_equal(start.problem.sensors, problem.sensors):

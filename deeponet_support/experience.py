@@ -19,8 +19,10 @@ from .console import warn
 if TYPE_CHECKING:
     from deeponet_attention import Data, Model, Scale
 
-COPY = 1e-5  # in standard deviations: functions this close differ only in how they were saved
+COPY = 1e-5  # of a function's size: two that are this close differ only in how they were saved
+FLOAT32 = 2.0**-23  # of a reading: twice the most that rounding to float32 can move it
 LARGER = 4  # readings may span this many times the range of those in training
+SLACK = 0.25  # in standard deviations: a function's mean and size may always differ this much
 MARGIN = 0.2  # of the box's side, by which a point may lie outside it
 REMEDY = "check the units, or give extrapolate=True or --extrapolate"
 Rows = TypeVar("Rows", bound=Any)  # `Data`, or another named tuple with its three fields
@@ -29,49 +31,84 @@ Rows = TypeVar("Rows", bound=Any)  # `Data`, or another named tuple with its thr
 @dataclass(frozen=True, eq=False)
 class Experience:
     readings: np.ndarray  # (2, c_a): the lowest and the highest in training, standardised
-    sketches: np.ndarray  # (N, 4): enough of each training function to know it again
+    means_and_sizes: np.ndarray  # (2, 2, c_a): likewise, of whole functions; NaN if not known
+    sketches: np.ndarray  # (N, 5): enough of each training function to know it again
+    whole: bool  # whether those are all the functions that it has ever trained on
     notes: Mapping[str, Any] = field(default_factory=dict)  # the caller's, such as column names
 
 
 def unknown(channels: int) -> Experience:
     """For a model that kept no record. Few readings lie 25 standard deviations out."""
-    return Experience(np.outer([-25.0, 25.0], np.ones(channels)), np.zeros((0, 4)))
+    readings = np.outer([-25.0, 25.0], np.ones(channels))
+    return Experience(readings, np.full((2, 2, channels), np.nan), np.zeros((0, 5)), whole=False)
 
 
 def of(model: Model) -> Experience:
     return model.experience or unknown(model.problem.input_channels)
 
 
-def sketch(standardise: Callable, inputs: np.ndarray) -> np.ndarray:  # (N, m, c_a) -> (N, 4)
-    """Random projections, which keep the root-mean-square distance between two functions."""
-    size = inputs[0].size
-    directions = np.random.RandomState(0).normal(size=(size, 4)) / (4 * size) ** 0.5
-    return np.array([standardise(a).ravel() @ directions for a in inputs])
+def sketch(a_scale: Scale, inputs: np.ndarray) -> np.ndarray:  # (N, m, c_a) -> (N, 5)
+    """Four random projections of each function, then how near a copy's would lie.
+
+    The projections keep the root-mean-square distance between two standardised functions.
+    """
+    count = inputs[0].size
+    directions = np.random.RandomState(0).normal(size=(count, 4)) / (4 * count) ** 0.5
+
+    def of_function(a: np.ndarray) -> list[float]:
+        size = np.mean((a / np.array(a_scale.size)) ** 2) ** 0.5
+        rounding = FLOAT32 * size
+        if not np.array_equal(a, a.astype(np.float32)):  # perhaps float32, but then printed
+            rounding = min(rounding, 1e-3)  # more would merge functions that float64 tells apart
+        return [*a_scale.standardise(a).ravel() @ directions, COPY * min(size, 1) + rounding]
+
+    with np.errstate(over="ignore"):
+        return np.array([of_function(a) for a in inputs])
+
+
+def means_and_sizes(
+    a_scale: Scale, inputs: np.ndarray, shares: ArrayLike | None = None
+) -> np.ndarray:  # (N, m, c_a) -> (N, 2, c_a)
+    """The mean and the root mean square of each standardised function."""
+
+    def of_function(a: np.ndarray) -> list[np.ndarray]:
+        mean, square = (np.average(x, axis=0, weights=weights) for x in (a, a**2))
+        return [mean, square**0.5]
+
+    weights = None if shares is None else np.asarray(shares)
+    return np.array([of_function(a_scale.standardise(a)) for a in inputs])
 
 
 def gained(
     a_scale: Scale, inputs: np.ndarray, start: Model | None, notes: Mapping | None
 ) -> Experience:
     """That of a model which trains on these inputs, after all that `start` did."""
-    extremes = a_scale.standardise(np.array([inputs.min(axis=0), inputs.max(axis=0)], float))
-    extremes = extremes.reshape(-1, inputs.shape[2])
-    sketches = sketch(a_scale.standardise, inputs)
+
+    def extremes(x: np.ndarray) -> np.ndarray:
+        return np.array([x.min(axis=0), x.max(axis=0)], float)
+
+    readings = a_scale.standardise(extremes(inputs)).reshape(-1, inputs.shape[2])
+    usual, sketches, whole = means_and_sizes(a_scale, inputs), sketch(a_scale, inputs), True
     if start:
         before = of(start)
-        extremes = np.vstack([extremes, before.readings])
+        readings = np.vstack([readings, before.readings])
+        usual = np.vstack([usual, before.means_and_sizes])
         sketches = np.unique(np.vstack([sketches, before.sketches]), axis=0)
-        notes = notes or before.notes
-    return Experience(np.array([extremes.min(axis=0), extremes.max(axis=0)]), sketches, notes or {})
+        whole, notes = before.whole, notes or before.notes
+    return Experience(extremes(readings), extremes(usual), sketches, whole, notes or {})
 
 
 def among(sketches: np.ndarray, known: np.ndarray) -> np.ndarray:
     """Whether each of these functions, or a copy of it, is one of the known."""
-    distances, _ = KDTree(np.unique(known, axis=0)).query(sketches, distance_upper_bound=COPY)
-    return np.isfinite(distances)
+    if not len(known):
+        return np.zeros(len(sketches), bool)
+    known = np.unique(known, axis=0)
+    distances, nearest = KDTree(known[:, :4]).query(sketches[:, :4])
+    return distances <= np.maximum(sketches[:, 4], known[nearest, 4]) + 1e-14
 
 
 def trained_on(model: Model, inputs: np.ndarray) -> np.ndarray:
-    return among(sketch(model.a_scale.standardise, inputs), of(model).sketches)
+    return among(sketch(model.a_scale, inputs), of(model).sketches)
 
 
 def selected(data: Rows, index: slice | np.ndarray) -> Rows:
@@ -112,13 +149,37 @@ def check_range(model: Model, inputs: np.ndarray, points: np.ndarray) -> None:
                 f"a reading of {extreme[i, channel]:g} (sensor {i}, channel {channel}) is far "
                 f"beyond those of training: {REMEDY}"
             )
+    if np.ndim(model.a_scale.size) == 1:  # a row of parameters is no function, and has no size
+        _check_means_and_sizes(model, inputs)
+
+
+def _check_means_and_sizes(model: Model, inputs: np.ndarray) -> None:
+    """Readings that are each in range can still make a function unlike any in training."""
+    low, high = of(model).means_and_sizes
+    shift, size = map(np.array, model.a_scale)
+    slack = SLACK + 1e-6 * np.abs(shift / size)
+    above = np.maximum((LARGER - 1) / 2 * (high - low), slack)
+    below = np.array([above[0], np.maximum((high - low)[1] / 2, slack)])  # sizes end at 0
+    found = means_and_sizes(model.a_scale, inputs, model.shares)
+    for i, which, channel in np.argwhere((found < low - below) | (found > high + above)):
+        name, origin = ("size", 0) if which else ("mean", shift[channel])
+        # Rounded to a millionth of the channel's spread, so that a mean of 1e-17 reads as 0.
+        given, least, most = (
+            f"{np.round(x[which, channel] + origin / size[channel], 6) * size[channel] + 0:.6g}"
+            for x in (found[i], low, high)
+        )
+        known = f"only the one {name}, {least}" if least == most else f"{least} to {most}"
+        raise Refusal(
+            f"input function {i} has a {name} of {given} (channel {channel}), but training had "
+            f"{known}: {REMEDY}"
+        )
 
 
 def for_each_function(
     function: Callable, model: Model, inputs: ArrayLike, points: ArrayLike, extrapolate: bool
 ) -> np.ndarray:
     """Check the arrays, then call `function(model, a, points)` for each a of the inputs."""
-    a, x, _ = checks.arrays(model.problem, inputs, np.asarray(points))
+    a, x, _ = checks.arrays(model.problem, inputs, np.ma.asarray(points))
     if not extrapolate:
         check_range(model, a, x)
     x = np.broadcast_to(x.astype(float), (len(a), *x.shape[-2:]))

@@ -1,20 +1,26 @@
 """A result belongs to the code and the data that made it.
 
 A fingerprint is a few numbers from each part of the method, by name. They are computed in
-float64 on fixed inputs, so they survive a comment, an upgrade or another machine, but no edit
-that changes what the code does.
+float64 on fixed inputs, so they survive a comment, an upgrade or another machine. But a list of
+parts can miss one, so a finished result also needs the same `syntax` of the two source files.
 """
 
 from __future__ import annotations
 
+import ast
+import hashlib
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+
+import solvers
 
 from .host import meanwhile, on_host
 from .method import Method
@@ -23,6 +29,7 @@ if TYPE_CHECKING:
     from deeponet_attention import Config, Data, Model, Params, Problem
 
 TOLERANCE = 1e-5
+DOCUMENTED = ast.Module, ast.ClassDef, ast.FunctionDef
 Fingerprint = Mapping[str, list[float]]
 Tree = TypeVar("Tree")
 
@@ -38,16 +45,43 @@ def differences(saved: Fingerprint, now: Fingerprint) -> list[str]:
     return [name for name in saved if not same(np.array(saved[name]), np.array(now.get(name, [])))]
 
 
+def syntax(method: Method) -> str:
+    """A digest of the two files' code. Comments, docstrings and layout play no part in it."""
+    digest = hashlib.sha256()
+    for source in vars(method).get("__file__"), solvers.__file__:  # pasted code has no file
+        tree = ast.parse(Path(source).read_bytes() if source else "")
+        for node in ast.walk(tree):
+            if isinstance(node, DOCUMENTED) and ast.get_docstring(node) is not None:
+                del node.body[0]
+            digest.update(ascii(_label(node)).encode())
+    return digest.hexdigest()[:16]
+
+
+def _label(node: ast.AST) -> list:
+    """A node, less what its children hold, and less the empty fields that each Python adds."""
+
+    def shallow(x: object) -> object:
+        if isinstance(x, list):
+            return [shallow(each) for each in x]
+        return type(x).__name__ if isinstance(x, ast.AST) else x
+
+    return [(name, shallow(x)) for name, x in ast.iter_fields(node) if x is not None and x != []]
+
+
 def _numbers(tree: object) -> list[float]:
     flat = np.hstack([np.ravel(x) for x in jax.tree.leaves(tree)]).astype(float)
     return [float(f"{x:.8g}") for x in np.nan_to_num(flat, posinf=0, neginf=0)]
 
 
-def in_float64(function: Callable, *arguments: object) -> Any:
-    """Compiled in haste, since it runs once."""
-    quickly = {"xla_backend_optimization_level": 0}
-    with on_host(), jax.enable_x64(True):
-        return jax.device_get(jax.jit(function, compiler_options=quickly)(*arguments))
+def in_float64(function: Callable) -> Callable:
+    """Compiled in haste, since it seldom runs. The program is freed with the returned function."""
+    compiled = jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+
+    def evaluated(*arguments: object) -> object:
+        with on_host(), jax.enable_x64(True):
+            return jax.device_get(compiled(*arguments))
+
+    return evaluated
 
 
 def shapes(method: Method, config: Config, problem: Problem) -> Params:
@@ -70,14 +104,17 @@ def summary(tree: object) -> list[float]:
     return _numbers(list(map(of_array, jax.tree.leaves(tree))))
 
 
-def outputs(method: Method, model: Model) -> list[float]:
-    """What the model predicts at a few points."""
-    draw, problem = np.random.RandomState(0), model.problem
-    a = 0.3 * draw.normal(size=(len(problem.sensors), problem.input_channels))
-    x = draw.uniform(size=(16, problem.box.shape[1]))
-    model = jax.tree.map(lambda w: np.asarray(w, float), model)
-    found = in_float64(lambda model, a, x: jax.vmap(method.network(model, a))(x), model, a, x)
-    return _numbers(found)
+def outputs(method: Method) -> Callable[[Model], list[float]]:
+    """A function that gives what a model predicts at a few points."""
+    predict = in_float64(lambda model, a, x: jax.vmap(method.network(model, a))(x))
+
+    def of_model(model: Model) -> list[float]:
+        draw, problem = np.random.RandomState(0), model.problem
+        a = 0.3 * draw.normal(size=(len(problem.sensors), problem.input_channels))
+        x = draw.uniform(size=(16, problem.box.shape[1]))
+        return _numbers(predict(jax.tree.map(lambda w: np.asarray(w, float), model), a, x))
+
+    return of_model
 
 
 def of_data(model: Model, train: Data, test: Data) -> dict[str, list[float]]:
@@ -88,15 +125,36 @@ def of_data(model: Model, train: Data, test: Data) -> dict[str, list[float]]:
     return {"data": summary([train, held_out]), "scales": summary(list(map(np.array, scales)))}
 
 
+def of_task(method: Method, problem: Problem, train: Data, test: Data) -> dict[str, list[float]]:
+    """Every number of a user's task. Its name will not do, since that follows their last bits."""
+
+    def of_array(x: np.ndarray) -> list[float]:
+        x = x if x.ndim == 3 else x[None]
+        scale = method.channel_scale(x)
+        draw = np.random.RandomState(0)
+        within, across = draw.normal(size=x[0].size), draw.normal(size=(4, len(x)))
+        likeness = across @ [scale.standardise(each).ravel() @ within for each in x] / x.size**0.5
+        place = np.arcsinh(np.divide(scale.shift, scale.size)), np.log(scale.size) / 10
+        return _numbers([1.0, likeness, place])
+
+    arrays = {"sensors": problem.sensors, "box": problem.box}
+    arrays |= {f"training {name}": x for name, x in train._asdict().items()}
+    arrays |= {f"held-out {name}": x for name, x in test._asdict().items()}
+    found = {name: of_array(x) for name, x in arrays.items() if x is not None}
+    words: list = [problem.token_encoding, problem.query_encoding, problem.readout_norm]
+    words += [list(problem.conditions), {name: np.shape(x) for name, x in arrays.items()}]
+    digest = hashlib.sha256(json.dumps(words, default=float).encode()).digest()
+    return found | {"shapes and encodings": list(map(float, digest[:8]))}
+
+
 def of_loss(method: Method, model: Model, data: Data) -> dict[str, list]:
     """With random weights, since those that training starts from are in float32."""
     model = random_like(model)
     data = jax.tree.map(lambda x: np.asarray(x[:4], float), data)
-    total, terms = in_float64(
-        lambda model, data: method.batch_loss(model, data, jax.random.key(0)), model, data
-    )
+    loss = in_float64(lambda model, data: method.batch_loss(model, data, jax.random.key(0)))
+    total, terms = loss(model, data)
     found = {f"{name} term": _numbers(value) for name, value in terms.items()}
-    return found | {"network": outputs(method, model), "loss": _numbers(total)}
+    return found | {"network": outputs(method)(model), "loss": _numbers(total)}
 
 
 def of_score(relative_errors: Callable) -> list[float]:
@@ -115,7 +173,7 @@ def of_optimizer(optimizer: optax.GradientTransformation) -> list[float]:
             gradients,
         )[1]
 
-    return _numbers(in_float64(updates, jax.tree.map(lambda x: 3 * x, gradients)))
+    return _numbers(in_float64(updates)(jax.tree.map(lambda x: 3 * x, gradients)))
 
 
 def of_finish(method: Method, model: Model) -> list[float]:
@@ -133,7 +191,7 @@ def of_finish(method: Method, model: Model) -> list[float]:
         state = method.begin_finish(method.State(model, None, method.descent_steps(config)))
         return method.finishing_step(state, data, jax.random.key(0))[0].model.params
 
-    return _numbers(jax.tree.map(np.subtract, in_float64(take_step, model, data), params))
+    return _numbers(jax.tree.map(np.subtract, in_float64(take_step)(model, data), params))
 
 
 def of_method(method: Method, model: Model, data: Data) -> dict[str, list[float]]:

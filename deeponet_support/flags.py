@@ -7,6 +7,8 @@ import jax
 
 from solvers import Refusal
 
+from . import host
+
 
 class Diverged(FloatingPointError):
     """The loss is no longer finite."""
@@ -29,6 +31,7 @@ def exit_status(work: Callable[[], object]) -> int:
         print("error: out of memory: lower --functions, --points or --width", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
+        host.interrupted.set()
         print("stopped: the same command resumes from the last checkpoint", file=sys.stderr)
         return 130
     return 0

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -65,6 +66,7 @@ class Folder:
     path: Path
     job: Job
     seeds: list[int]
+    trained: set[int] = field(default_factory=set)  # the seeds whose checkpoints were at their end
 
     def checkpoint(self, seed: int) -> Path:
         return self.path / f"seed{seed}.npz"
@@ -82,36 +84,53 @@ class Folder:
             self.job.check_same(path, result | entry)
         return {entry["seed"]: entry for entry in result.get("runs", [])}
 
+    def read_checkpoints(self) -> None:
+        """Refuse those of another run. New seeds take the scales and units of the others."""
+        names = [re.fullmatch(r"seed(\d+)\.npz", path.name) for path in self.path.glob("seed*")]
+        seeds = sorted(int(name[1]) for name in names if name)
+        found = [checkpoints.read(self.checkpoint(seed), type(self.job.config)) for seed in seeds]
+        if newest := max(found, key=lambda saved: saved.meta["format"], default=None):
+            self.job = self.job.following(newest.path, newest.meta)
+        for seed in seeds:
+            if (saved := self.job.resumable(self.checkpoint(seed), seed)) and saved.finished:
+                self.trained.add(seed)
+
+    def finished(self, seed: int) -> bool:
+        picture = self.picture(seed)
+        drawn = picture.exists() and b"IEND" in picture.read_bytes()[-12:]
+        whole = seed in self.trained and drawn
+        return seed in self.runs() and (whole or not os.access(self.path, os.W_OK))
+
     def unfinished(self) -> Iterator[int]:
         for seed in self.seeds:
-            runs, picture = self.runs(), self.picture(seed)
-            whole = picture.exists() and b"IEND" in picture.read_bytes()[-12:]
-            if seed in runs and self.checkpoint(seed).exists() and whole:
+            if self.finished(seed):
                 say(f"seed {seed}: already finished, so reusing it")
-                scores.warn_if_useless(runs[seed], self.job.config)
+                scores.warn_if_useless(self.runs()[seed], self.job.config)
             else:
                 yield seed
 
     def add(self, result: dict[str, Any], figure: Figure) -> None:
-        checkpoints.write_atomically(self.picture(result["seed"]), figure.savefig)
+        """Merge a seed into result.json, unless it has only been drawn again."""
+        job, seed = self.job, result["seed"]
+        checkpoints.write_atomically(self.picture(seed), figure.savefig)
         entry = {name: x for name, x in result.items() if name not in ("history", "example")}
-        self.write({result["seed"]: entry | {"start": self.job.start}})
-
-    def write(self, new: dict[int, dict[str, Any]]) -> dict[str, Any]:
-        """Merge these seeds into result.json, and return all that it holds."""
-        job, yardsticks = self.job, self.job.yardsticks
         with locks.turn(self.path):
-            runs = [entry for _, entry in sorted((self.runs() | new).items())]
-            result = {"format": checkpoints.FORMAT, "config": asdict(job.config)}
-            result |= {k: runs[-1][k] for k in ("device", "parameters", "score") if k in runs[-1]}
+            known = self.runs()
+            if seed in known and seed in self.trained:
+                return
+            known[seed] = entry | {"start": job.start_digest}
+            runs = [known[seed] for seed in sorted(known)]
+            merged = {"format": checkpoints.FORMAT, "config": asdict(job.config)}
+            merged |= {k: entry[k] for k in ("device", "parameters", "score") if k in entry}
             for k in "error_mean", "error_std", "train_seconds", "compile_seconds", "inference_ms":
-                result[k] = float(np.mean([entry[k] for entry in runs]))
-            result |= yardsticks | {"runs": runs, "fingerprint": job.fingerprint}
-            checkpoints.write_text(self.path / "result.json", json.dumps(result, indent=1))
-        return result
+                merged[k] = float(np.mean([run[k] for run in runs]))
+            merged |= job.yardsticks | {"runs": runs} | job.identity
+            checkpoints.write_text(self.path / "result.json", json.dumps(merged, indent=1))
 
     def summary(self) -> dict[str, Any]:
-        result = self.write({})
+        result = derived_json(self.path / "result.json")
+        if "yardsticks" not in result:  # as before format 3
+            result = self.job.yardsticks | result
         say(scores.report(self.job.config, result))
         return result
 
@@ -120,13 +139,8 @@ class Folder:
         runs, job = self.runs(), self.job
         if busy and (self.path / RUNNING).exists():
             job.check_same(self.path, json.loads((self.path / RUNNING).read_bytes()))
-        for path in sorted(self.path.glob("seed*.npz")):
-            if found := re.fullmatch(r"seed(\d+)\.npz", path.name):
-                seed = int(found[1])
-                saved = job.resumable(path, seed)
-                lost = saved and saved.step == job.config.steps and seed not in runs
-                if lost and seed not in self.seeds and path.name not in busy:
-                    self.seeds.append(seed)
+        lost = self.trained - runs.keys() - set(self.seeds)
+        self.seeds += [seed for seed in sorted(lost) if self.checkpoint(seed).name not in busy]
         finishes = job.config.optimizer == "gauss-newton"
         if (
             finishes
@@ -142,16 +156,20 @@ class Folder:
 
 @contextmanager
 def claimed(path: Path, job: Job, seeds: Sequence[int]) -> Iterator[Folder]:
-    _make(path)
+    """If all of the seeds are finished, this only reads the folder."""
     folder = Folder(path, job, list(seeds))
+    folder.read_checkpoints()
     with ExitStack() as held:
-        held.callback(_tidy, path)
-        with locks.turn(path):
-            folder.inspect(locks.in_use(path))
-            for seed in folder.seeds:
-                held.enter_context(locks.holding(folder.checkpoint(seed)))
-            claim = {"format": checkpoints.FORMAT, "config": asdict(job.config)} | job.identity
-            (path / RUNNING).write_text(json.dumps(claim))
+        if not all(map(folder.finished, seeds)):
+            _make(path)
+            with locks.turn(path):
+                held.callback(_tidy, path)
+                folder.read_checkpoints()  # again, since another process may have moved on
+                folder.inspect(locks.in_use(path))
+                for seed in folder.seeds:
+                    held.enter_context(locks.holding(folder.checkpoint(seed)))
+                claim = {"format": checkpoints.FORMAT, "config": asdict(folder.job.config)}
+                (path / RUNNING).write_text(json.dumps(claim | folder.job.identity))
         values = ", ".join(f"{name}={value}" for name, value in asdict(job.config).items())
         say(f"device: {jax.devices()[0].device_kind}\nsettings: {values}\nfiles: {path}")
         yield folder

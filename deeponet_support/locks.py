@@ -4,8 +4,13 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from solvers import Refusal
+
+from .console import busy
+
+NO_LOCKS = "the file system of {} has no locks, which keep runs apart: put --out on another"
 
 
 def acquire(path: Path, seconds: float = 0) -> sqlite3.Connection | None:
@@ -21,13 +26,28 @@ def acquire(path: Path, seconds: float = 0) -> sqlite3.Connection | None:
             connection.close()
         if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
             return None
+        if error.sqlite_errorname.startswith("SQLITE_IOERR") and "LOCK" in error.sqlite_errorname:
+            raise Refusal(NO_LOCKS.format(path.parent)) from error
         raise Refusal(f"cannot write to {path.parent} ({error}): change --out") from error
+
+
+def _check_locks_work(folder: Path) -> None:
+    """Some file systems answer "busy" to every request, even for a file that nobody else knows."""
+    with TemporaryDirectory(prefix=".", dir=folder) as private:
+        if not (lock := acquire(Path(private) / "lock")):
+            raise Refusal(NO_LOCKS.format(folder))
+        lock.close()
 
 
 @contextmanager
 def turn(folder: Path) -> Iterator[None]:
     """Have the folder to ourselves for a moment."""
-    lock = acquire(folder / ".deeponet.lock", seconds=600)
+    path = folder / ".deeponet.lock"
+    if not (lock := acquire(path, seconds=1)):
+        _check_locks_work(folder)
+        with busy(f"waiting for another process to let go of {folder}"):
+            attempts = (acquire(path, seconds=1) for _ in range(600))  # short, to hear Ctrl-C
+            lock = next(filter(None, attempts), None)
     if not lock:
         raise Refusal(f"another process does not let go of {folder}: stop it, or change --out")
     with closing(lock):

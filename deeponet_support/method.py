@@ -4,8 +4,9 @@ The package never imports that file, except for mypy, because the one that runs 
 edited or renamed copy. These are all the names that such a copy must keep.
 """
 
-from types import SimpleNamespace
 from typing import TYPE_CHECKING
+
+import jax
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -14,9 +15,22 @@ if TYPE_CHECKING:
 
     import deeponet_attention as da
 
-    class Method:
-        def __init__(self, **definitions: object) -> None: ...
 
+class Method:
+    def __init__(self, definitions: dict[str, object]) -> None:
+        self.__dict__ = definitions
+
+    def forget_compiled(self) -> None:
+        """JAX keeps every program that it has compiled, with the code and constants of that time.
+
+        Dropping ours frees their memory, and makes the next call use the code as it now is.
+        """
+        for definition in list(vars(self).values()):
+            if isinstance(definition, jax.stages.Wrapped):
+                definition.clear_cache()  # type: ignore[attr-defined]
+
+    if TYPE_CHECKING:
+        map_coordinates: Callable
         apply: Callable[[da.Model, Array, Array], Array]
         held_back_loss: Callable[[da.Model, da.Data, Array], tuple[Array, Array]]
         BENCHMARKS = da.BENCHMARKS
@@ -34,8 +48,10 @@ if TYPE_CHECKING:
         batch_loss = staticmethod(da.batch_loss)
         begin_finish = staticmethod(da.begin_finish)
         benchmark = staticmethod(da.benchmark)
+        channel_scale = staticmethod(da.channel_scale)
         configure = staticmethod(da.configure)
         decode = staticmethod(da.decode)
+        derivatives = staticmethod(da.derivatives)
         descent_steps = staticmethod(da.descent_steps)
         encode = staticmethod(da.encode)
         finishing_step = staticmethod(da.finishing_step)
@@ -57,6 +73,3 @@ if TYPE_CHECKING:
         train = staticmethod(da.train)
         unit_box = staticmethod(da.unit_box)
         zero_on_the_edge = staticmethod(da.zero_on_the_edge)
-
-else:
-    Method = SimpleNamespace

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ from solvers import one_lapack_thread
 
 from .console import PATIENCE, busy, say
 from .flags import Diverged
+from .host import meanwhile
 from .method import Method
 
 if TYPE_CHECKING:
@@ -43,10 +44,8 @@ def warm_up(method: Method, state: State, data: Data, key: Array) -> dict[bool, 
         return perf_counter() - clock
 
     firsts = {first >= switch: first for first in (max(step, switch), step)}
-    steps, threads = state.model.config.steps, ThreadPoolExecutor()
-    paces = {phase: threads.submit(seconds, k) for phase, k in firsts.items() if k < steps}
-    threads.shutdown(wait=False)
-    return paces
+    steps = state.model.config.steps
+    return {phase: meanwhile(seconds, first) for phase, first in firsts.items() if first < steps}
 
 
 def _check_finite(history: History, start: int, stop: int, model: Model | None) -> None:

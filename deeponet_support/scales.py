@@ -1,4 +1,7 @@
-"""The scales of readings that are a row of parameters, each in a unit of its own."""
+"""Readings that are a row of parameters, each in a unit of its own, and not samples of a field.
+
+One scale for the whole row would drown all but the largest. Only the user can say which it is.
+"""
 
 from __future__ import annotations
 
@@ -7,37 +10,42 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy.spatial import KDTree
 
+from .method import Method
+
 if TYPE_CHECKING:
-    from deeponet_attention import Problem, Scale
+    from deeponet_attention import Scale
 
-JUMP = 10  # between neighbouring sensors, in standard deviations: no field changes so abruptly
-
-
-def moments(x: np.ndarray, axes: tuple[int, ...] = (0, 1)) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and the standard deviation, which is exactly 0 where nothing varies."""
-    mean = x.mean(axis=axes, dtype=np.float64)
-    squares = sum(((row[None] - mean) ** 2).mean(axis=axes) for row in x)  # spares memory
-    return mean, np.where(x.max(axis=axes) > x.min(axis=axes), np.sqrt(squares / len(x)), 0)
+DWARFS = 10  # times a neighbour's size or spread
+TOGETHER = 0.7  # the correlation from which two neighbours move together, as in a field
 
 
-def of_readings(shared: Scale, inputs: np.ndarray, problem: Problem) -> Scale:
-    """One scale for a channel that samples a field; one for each sensor in a row of parameters.
+def of_parameters(method: Method, inputs: np.ndarray) -> Scale:
+    """A mean and a size for each reading. One that never varies is measured against itself."""
+    mean, spread = inputs.mean(axis=0, dtype=float), inputs.std(axis=0, dtype=float)
+    rounding = 4 * np.finfo(np.result_type(inputs, np.float32)).eps * np.abs(mean)
+    size = np.where(np.ptp(inputs.astype(float), axis=0) > rounding, spread, np.abs(mean))
+    return method.Scale(tuple(map(tuple, mean)), tuple(map(tuple, np.where(size > 0, size, 1))))
 
-    In such a row each has its own unit, and a shared scale would drown all but the largest.
+
+def look_like_parameters(inputs: np.ndarray, sensors: np.ndarray) -> bool:
+    """Whether many of the large readings move by themselves, and dwarf a neighbour.
+
+    In a field, a large reading moves with its neighbours, or else is about as large as they are.
     """
-    (shift, size), sensors = shared, problem.sensors
-    mean, std = moments(inputs, (0,))  # (m, c_a)
-    m = len(sensors)
-    usual = np.quantile(std, 0.5, axis=0, method="lower")
-    # A field that is held fixed somewhere varies there by its rounding errors alone.
-    rounding = 100 * np.finfo(np.result_type(inputs, np.float32)).eps
-    varies = std > rounding * (np.abs(mean) + (usual if m > 8 else 0))
-    _, near = KDTree(sensors).query(sensors, k=np.arange(min(m, 3)) + 1)
-    step = np.hypot(std[near], mean[near] - mean[:, None]).max(axis=1)
-    mixed = (varies & (step > JUMP * std)).any(axis=0)
-    if not mixed.any():
-        return shared
-    shifts = np.where(mixed, mean, shift)
-    sizes = np.where(mixed & varies, std, np.where(mixed & (mean != 0), np.abs(mean), size))
-    sizes = np.where(mixed & ~varies, np.maximum(sizes, usual), sizes)
-    return type(shared)(tuple(map(tuple, shifts)), tuple(map(tuple, sizes)))
+    if len(sensors) == 1:
+        return False
+    a = inputs[:: 1 + len(inputs) // 500].astype(float)
+    varies = np.ptp(a, axis=0) > 0
+    spread, size = np.where(varies, a.std(axis=0), 0), np.sqrt((a**2).mean(axis=0))
+    changes = (a - a.mean(axis=0)) / np.where(spread > 0, spread, np.inf)
+    _, nearest = KDTree(sensors).query(sensors, k=[2, 3][: len(sensors) - 1])
+
+    alone, dwarfs = np.ones_like(varies), np.zeros_like(varies)
+    for near in nearest.T:
+        alone &= np.abs((changes * changes[:, near]).mean(axis=0)) < TOGETHER
+        dwarfs |= varies[near] & ((size > DWARFS * size[near]) | (spread > DWARFS * spread[near]))
+    large = size > size.max(axis=0) / DWARFS
+    quartiles = np.quantile(a, [0.25, 0.75], axis=0)
+    steady = quartiles[1] - quartiles[0] >= spread / DWARFS  # not a spike in a few functions
+    odd = (large & steady & alone & dwarfs).sum(axis=0)
+    return bool(((odd > 0) & (6 * odd >= large.sum(axis=0))).any())

@@ -100,7 +100,7 @@ def _value_and_gradients(method: Method, model: Model) -> np.ndarray:
         both = [jax.value_and_grad(u)(each) for each in (model.params, method.movable(model))]
         return ravel_pytree(both)[0]
 
-    return fingerprints.in_float64(found, model, a, x)
+    return fingerprints.in_float64(found)(model, a, x)
 
 
 def quickest(method: Method, model: Model) -> Callable:

@@ -13,15 +13,23 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from solvers import Refusal
-
 from .host import on_host
 from .method import Method
 
 if TYPE_CHECKING:
-    from deeponet_attention import Model, Problem
+    from deeponet_attention import Field, Model, Problem, Scale
 
 TRIALS = 256
+
+
+def wave(problem: Problem, box: Scale, k: Array, phase: Array) -> Field:
+    """A plane wave of the size that the problem gives for u. k is (c_u, d), in the unit box."""
+
+    def u(point: Array) -> Array:
+        height = 2**0.5 * jnp.sin(k @ box.standardise(point) + phase)
+        return np.array(problem.output_offset) + np.array(problem.output_scale) * height
+
+    return u
 
 
 def typical_sizes(method: Method, model: Model, inputs: np.ndarray) -> dict[str, list[float]]:
@@ -37,10 +45,7 @@ def typical_sizes(method: Method, model: Model, inputs: np.ndarray) -> dict[str,
     d, c_u = problem.box.shape[1], problem.output_channels
 
     def probe(a: Array, x: Array, k: Array, phase: Array) -> dict[str, Array]:
-        def u(point: Array) -> Array:
-            wave = 2**0.5 * jnp.sin(k @ box.standardise(point) + phase)
-            return np.array(problem.output_offset) + np.array(problem.output_scale) * wave
-
+        u = wave(problem, box, k, phase)
         points, terms = box.restore(x[None]), {}
         if physics:
             terms = method.physics_mismatches(u, a, problem.residual, problem.conditions, points, 1)
@@ -52,8 +57,6 @@ def typical_sizes(method: Method, model: Model, inputs: np.ndarray) -> dict[str,
     waves = 2 * draw.normal(size=(TRIALS, c_u, d)), 2 * np.pi * draw.random((TRIALS, c_u))
     with on_host(), jax.enable_x64(True):
         terms = jax.device_get(jax.jit(jax.vmap(probe))(a, draw.random((TRIALS, d)), *waves))
-    if problem.constrain and terms["constrain"].shape[-1] != c_u:
-        raise Refusal(f"constrain must return {c_u} numbers, as u has")
     squares = {name: np.ma.masked_invalid(r[:, 0] ** 2) for name, r in terms.items()}
     return {name: np.sqrt(x.mean(axis=0).filled(0)).tolist() for name, x in squares.items()}
 

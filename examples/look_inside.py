@@ -7,7 +7,7 @@ Each function takes inputs (N, m, c_a), points (P, d) or (N, P, d), and `extrapo
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 import jax
@@ -25,10 +25,18 @@ from solvers import Refusal
 Probe = Callable[[da.Model, Array], da.Field]  # (model, a) -> a function of one point
 
 
-@partial(jax.jit, static_argnames="probe")
-@jax.default_matmul_precision("highest")
+@lru_cache(maxsize=8)  # a program that is dropped from here frees its memory
+def _compiled(probe: Probe, structure: object) -> Callable:
+    @jax.jit
+    @jax.default_matmul_precision("highest")
+    def at_points(model: da.Model, a: Array, points: Array) -> Array:
+        return jax.lax.map(probe(model, a), points, batch_size=256)
+
+    return at_points
+
+
 def _at_points(probe: Probe, model: da.Model, a: Array, points: Array) -> Array:
-    return jax.lax.map(probe(model, a), points, batch_size=256)
+    return _compiled(probe, jax.tree.structure(model))(model, a, points)
 
 
 def _weights(model: da.Model, a: Array) -> da.Field:

@@ -9,10 +9,12 @@ docs/usage.md describes the files that it reads and writes.
 import argparse
 import json
 import math
+import os
 import re
 import sys
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +26,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # to run in a clon
 from readers.layouts import Functions, match_columns, read, sensor_order
 
 import deeponet_attention as da
-from deeponet_support import checks, experience, folders, scales, scores, settings
+from deeponet_support import checks, experience, folders, locks, scales, scores, settings
 from deeponet_support.checkpoints import write_atomically, write_text
 from deeponet_support.console import say, warn
 from deeponet_support.flags import exit_status, flag
@@ -44,7 +46,9 @@ class Row(NamedTuple):
     costs: str = ""
 
 
-def split(functions: Functions, fraction: float, start: da.Model | None = None) -> list[Functions]:
+def split(
+    functions: Functions, fraction: float, start: da.Model | None = None, parameters: bool = False
+) -> list[Functions]:
     """Hold out whole functions, the same ones for every variant and seed.
 
     None is a copy of a training function, or one that `start` has trained on.
@@ -57,9 +61,10 @@ def split(functions: Functions, fraction: float, start: da.Model | None = None) 
         order = order[~experience.trained_on(start, inputs)[order]]
     if not len(order):
         raise Refusal("the model to start from has trained on all of these: add a --test file")
-    problem = da.Problem(positions(functions), da.UNIT_SQUARE, (), ())
-    scale = scales.of_readings(da.channel_scale(inputs), inputs, problem)
-    sketches = experience.sketch(scale.standardise, inputs)
+    if parameters or scales.look_like_parameters(inputs, positions(functions)):
+        sketches = experience.sketch(scales.of_parameters(da.support().method, inputs), inputs)
+    else:
+        sketches = experience.sketch(da.channel_scale(inputs), inputs)
 
     def with_copies(first: int) -> np.ndarray:
         return experience.among(sketches, sketches[order[:first]])
@@ -121,7 +126,8 @@ def read_functions(flags: argparse.Namespace, start: da.Model | None) -> tuple:
             raise Refusal(f"--holdout does nothing, since {files[-1]} is held out: drop it")
         test, origin = parts[1], f"from {files[-1]}"
     else:
-        train, test = split(train, getattr(flags, "holdout", 0.2), start)
+        fraction = getattr(flags, "holdout", 0.2)
+        train, test = split(train, fraction, start, flags.inputs_are == "parameters")
         origin = "at random, the same in every run"
     match_columns(train.columns, test.columns, "the held-out functions")
     say(f"functions: {len(train.inputs)} to train, {len(test.inputs)} held out {origin}")
@@ -165,6 +171,13 @@ def save_predictions(path: Path, **arrays: Any) -> None:
     write_atomically(path, lambda file: np.savez(file, format=FORMAT, **arrays))
 
 
+def keep(path: Path, write: Callable[[Path], None]) -> None:
+    """Other seeds' processes may write the same file. A read-only folder is just shown."""
+    if os.access(path.parent, os.W_OK):
+        with locks.turn(path.parent):
+            write(path)
+
+
 def check_folder(out: Path, seeds: Sequence[int]) -> None:
     """The files that this script adds to a run's folder must not replace any of the user's."""
     folders.derived_json(out / "scores.json")
@@ -184,7 +197,7 @@ def seed_errors(out: Path, seed: int, task: da.Task) -> np.ndarray:  # (3, c_u)
     predicted, fitted = (da.predict(model, a, x, extrapolate=True) for a, x, _ in (test, seen))
     training_error = channel_errors(fitted, seen.values)[0]
     arrays = dict(predictions=predicted, training_error=training_error, **test._asdict())
-    save_predictions(out / f"predictions{seed}.npz", **arrays)
+    keep(out / f"predictions{seed}.npz", partial(save_predictions, **arrays))
     return np.vstack([channel_errors(predicted, test.values), training_error])
 
 
@@ -193,7 +206,8 @@ def variant_row(result: dict[str, Any], out: Path, task: da.Task) -> Row:
     errors = {seed: seed_errors(out, seed, task) for seed in seeds}
     names = "error", "centred", "training"
     runs = [dict(zip(names, e.tolist(), strict=True), seed=seed) for seed, e in errors.items()]
-    write_text(out / "scores.json", json.dumps({"format": FORMAT, "runs": runs}, indent=1))
+    text = json.dumps({"format": FORMAT, "runs": runs}, indent=1)
+    keep(out / "scores.json", partial(write_text, text=text))
     costs = "{parameters:>11,} {train_seconds:>8.0f} {inference_ms:>13.1f}".format(**result)
     mean = np.mean(list(errors.values()), axis=0)
     return Row(str(result["config"]["variant"]), str(len(seeds)), mean, costs)
@@ -216,9 +230,9 @@ def chosen_configs(flags: argparse.Namespace, start: da.Model | None) -> list[da
 
 
 def check_split(config: da.Config, task: da.Task, start: da.Model) -> None:
-    """A model with no record of its functions is safe only on the split that it had."""
+    """A model with no whole record of its functions is safe only on the split that it had."""
     same_task = checks.adopted(config, task, None)[0].pde == start.config.pde
-    if not len(experience.of(start).sketches) and not same_task:
+    if not experience.of(start).whole and not same_task:
         raise Refusal(
             "the model to start from does not record which functions it trained on, so a random "
             "split might hold out some of them: give new ones with --test"
@@ -232,6 +246,7 @@ def compare(flags: argparse.Namespace) -> None:
     configs = chosen_configs(flags, start)
     train, test, at_random = read_functions(flags, start)
     task = make_task(train, test, configs[0], flags.sensor_cycles)
+    task = task._replace(problem=replace(task.problem, inputs_are=flags.inputs_are))
     if start and at_random:
         check_split(configs[0], task, start)
     outs = [flags.out / f"variant{c.variant}" if len(configs) > 1 else flags.out for c in configs]
@@ -294,6 +309,8 @@ def apply_model(flags: argparse.Namespace) -> None:
     if new.values is None or new.values.shape != predicted.shape:
         return
     seen = experience.trained_on(model, inputs) if sensors is None else np.zeros(len(inputs), bool)
+    if not experience.of(model).whole:
+        warn("this model does not record all that it trained on, so some of these may be among it")
     if seen.any():
         warn(f"{seen.sum()} of these {len(seen)} functions were trained on, and so are not scored")
     if not seen.all():
@@ -312,6 +329,7 @@ def parser() -> argparse.ArgumentParser:
     add("files", nargs="+", type=Path, metavar="FILE", help=".npz, .mat, or a folder of CSV tables")
     add("--variant", nargs="+", type=int, default=None, help="any of 1 to 5")
     add("--sensor-cycles", type=int, default=None, help="the tokens' fastest wave; 0: the points'")
+    add("--inputs-are", choices=["field", "parameters"], default=None, help="one unit, or several")
     add("--test", type=Path, default=None, help="a file of held-out functions")
     add("--holdout", type=float, help="the share held out otherwise (default: 0.2)")
     add("--layout", default=None, help="which reading to take, where a file has several")

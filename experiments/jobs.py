@@ -15,7 +15,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from deeponet_support import flags
+from deeponet_support import flags, host, locks
 from deeponet_support.checkpoints import LACKING_IN_FORMAT_1, write_text
 from deeponet_support.settings import acting
 from solvers import Refusal
@@ -32,7 +32,7 @@ def machine() -> Record:
     names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
     return {
         "processor": names[0] if names else platform.processor(),
-        "cores": os.cpu_count(),
+        "cores": host.cores(),
         "system": platform.system(),
         "python": platform.python_version(),
         **{name: version(name) for name in ("jax", "optax", "numpy")},
@@ -146,7 +146,8 @@ def run_all(jobs: Iterable[Job], path: Path, total: int | None = None) -> list[s
             print(f"FAILED: {error}")
             failed.append(label)
             continue
-        write(path, [*read(path), record])  # read again: another process may have added to it
+        with locks.turn(path.parent):
+            write(path, [*read(path), record])  # read again: another process may have added to it
         score = record.get("error_mean")
         print(record.get("failure", "measured") if score is None else f"error {score:.2e}")
     return failed

@@ -1,7 +1,6 @@
 """Measurements of time and memory, one to a process:  python measure.py NAME SETTINGS_AS_JSON"""
 
 import json
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -115,7 +114,7 @@ def cell_times(cells: list[dict[str, Any]]) -> dict[str, Any]:
             da.predict(trainer.state.model, data[config.pde].inputs[:1], data[config.pde].points)
         return trainer
 
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
+    with ThreadPoolExecutor(host.cores()) as threads:
         pending = {c: threads.submit(compiled, c) for c in dict.fromkeys(configs + with_data)}
     trainers = {c: future.result() for c, future in pending.items() if not future.exception()}
     rounds = step_times(list(trainers.values())).round(4).T

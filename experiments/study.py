@@ -23,6 +23,7 @@ from dataclasses import asdict
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))  # to run in a clone, uninstalled
@@ -36,6 +37,7 @@ from jobs import Job, Record, find, read, scores
 from verdicts import DEPTHS, MODELS, PAIRS
 
 import deeponet_attention as da
+from deeponet_support import host
 from deeponet_support.flags import flag
 from solvers import Refusal
 
@@ -78,10 +80,16 @@ def command(settings: Record, seed: int, out: Path) -> list[str]:
     return [str(script), *(word for k, v in pairs.items() for word in (flag(k), str(v)))]
 
 
+@cache
+def compiler_cache() -> TemporaryDirectory:
+    """It ends with this process. A compiler that is killed leaves a file there cut short."""
+    return TemporaryDirectory(prefix="deeponet-compiled-")
+
+
 @contextmanager
-def preparing(settings: Record | None, out: Path, deadline: float) -> Iterator[dict[str, str]]:
+def preparing(settings: Record | None, deadline: float) -> Iterator[dict[str, str]]:
     """Compile this cell meanwhile. Yields the variables with which a run finds such work."""
-    cache = dict(JAX_COMPILATION_CACHE_DIR=str(out / "compiled"))
+    cache = dict(JAX_COMPILATION_CACHE_DIR=compiler_cache().name)
     variables = cache | dict(XLA_PYTHON_CLIENT_PREALLOCATE="false") | dict(os.environ)
     if not settings:
         yield variables
@@ -103,7 +111,7 @@ def train(
     """The main file resumes an unfinished run, and reuses a finished one."""
     place = folder(out, settings, seed)
     place.parent.mkdir(parents=True, exist_ok=True)
-    meanwhile = preparing(following, out, deadline) if deadline else nullcontext()
+    meanwhile = preparing(following, deadline) if deadline else nullcontext()
     with place.with_suffix(".log").open("ab") as log, meanwhile as variables:
         arguments = [sys.executable, *command(settings, seed, out)]
         left = None if deadline is None else deadline - time.monotonic()
@@ -190,7 +198,7 @@ def control_jobs(flags: argparse.Namespace) -> Iterator[Job]:
 def plan(flags: argparse.Namespace) -> Iterator[Job]:
     if flags.times:
         # A problem's cells compile at once if there are cores for it, and else one loss's.
-        shared = ["pde"] if (os.cpu_count() or 1) >= 8 else ["loss", "pde"]
+        shared = ["pde"] if host.cores() >= 8 else ["loss", "pde"]
         groups = defaultdict(list)
         for settings in cells(flags):
             groups[tuple(settings[name] for name in shared)].append(settings)

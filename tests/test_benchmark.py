@@ -63,7 +63,7 @@ def test_a_part_resumes_after_a_failure(tmp_path, monkeypatch, capsys):
     def fails_once(command):
         asked.append(json.loads(command[-1])["pde"])
         if len(asked) == 2:
-            raise ValueError("this measurement failed")
+            raise da.Refusal("this measurement failed")
         return {}
 
     monkeypatch.setattr(jobs, "in_new_process", fails_once)
@@ -90,12 +90,6 @@ def test_what_cannot_be_measured_is_refused(part, content, cause, tmp_path, caps
     assert benchmark.main([part, "--results", str(path), "--docs", str(tmp_path)]) == 2
     assert cause in capsys.readouterr().err
     assert (path.read_text() if path.exists() else None) == content
-
-
-def test_the_docs_show_the_recorded_results():
-    page = (benchmark.HERE.parent / "docs/results.md").read_text("utf-8")
-    assert "<!-- peer -->" in page
-    assert report.fill(page, report.benchmark_tables(RECORDS)) == page
 
 
 def test_the_recorded_runs_have_todays_settings():

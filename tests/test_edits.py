@@ -228,6 +228,36 @@ def test_after_an_edit_nothing_is_reused_merged_resumed_or_loaded(tmp_path, monk
         da.run_seeds(quick(), [1], tmp_path, decay())
 
 
+@pytest.mark.parametrize(
+    "old, new, same",
+    [
+        ("import jax\n", "import jax  # a note\n\n", True),
+        ('"""Variant 1, whole."""', "'Another docstring.'", True),
+        ("fold_in(key, step)  #", "fold_in(key, 0)  #", False),
+        ("loss < 4 * lowest", "loss < 5 * lowest", False),
+        ("learning_rate / 3", "learning_rate * 3", False),
+        ("        step = stop\n", "    step = stop\n", False),
+    ],
+)
+def test_any_edit_to_the_code_changes_its_syntax(old, new, same, tmp_path, monkeypatch):
+    before = fingerprints.syntax(da)
+    (tmp_path / "mine.py").write_text(replaced((old, new)), "utf-8")
+    monkeypatch.setattr(da, "__file__", tmp_path / "mine.py")
+    assert (fingerprints.syntax(da) == before) == same
+
+
+def test_an_edit_that_the_numbers_miss_reuses_and_merges_nothing(tmp_path, monkeypatch):
+    out = tmp_path / "out"
+    da.run_seeds(quick(), [0], out, decay())
+    (tmp_path / "mine.py").write_text(replaced(("loss < 4 *", "loss < 5 *")), "utf-8")
+    monkeypatch.setattr(da, "__file__", tmp_path / "mine.py")
+    assert da.load(out / "seed0.npz").config.steps == 4
+    for seed, lost in (0, "seed0.png"), (1, "seed0.png"), (0, "result.json"):
+        (out / lost).unlink(missing_ok=True)
+        with pytest.raises(ValueError, match="has since been edited"):
+            da.run_seeds(quick(), [seed], out, decay())
+
+
 def test_a_model_is_not_loaded_under_another_constrain(tmp_path):
     task = decay(constrain=lambda output, a, point: point * output)
     da.run(quick(), task=task, checkpoint=tmp_path / "model.npz")

@@ -1,14 +1,15 @@
 """A model is scored on what it has not seen, and answers only what it can."""
 
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from test_own_problems import decay, quick
 
 import deeponet_attention as da
-from deeponet_support import scales, scores, yardsticks
-from test_deeponet_attention import WAVES, distance, problem_of, rng, untrained
+from deeponet_support import experience, scales, scores, yardsticks
+from test_deeponet_attention import WAVES, distance, rng, untrained
 
 
 def with_test(task, inputs, values):
@@ -74,33 +75,136 @@ def test_a_problems_own_code_gets_readings_at_its_own_sensors(d):
     assert u.item() == pytest.approx(np.sin(2 * old[5].sum()), abs=5e-3)
 
 
-def test_a_row_of_parameters_is_learned_in_any_units():
+def test_a_row_of_parameters_is_declared_and_then_learned_in_any_units(tmp_path):
+    def task(inputs, inputs_are):
+        problem = da.Problem(da.unit_grid(3), [[0], [1]], WAVES, WAVES, inputs_are=inputs_are)
+        return da.Task(problem, da.Data(inputs[:50], x, u[:50]), da.Data(inputs[50:], x, u[50:]))
+
     a, x = rng().uniform(1, 2, size=(60, 3)), da.unit_grid(6)
-    u, problem = a[:, 1:2] / a[:, 2:] * x.T, da.Problem(da.unit_grid(3), [[0], [1]], WAVES, WAVES)
-    errors = []
-    for inputs in a * [1e11, 1e3, 1e-2], a * [1e-6, 1, 1e4] + [0, 300, 0]:
-        task = da.Task(problem, da.Data(inputs[:50], x, u[:50]), da.Data(inputs[50:], x, u[50:]))
-        errors.append(da.run(quick(steps=400), task=task)[1]["error_mean"])
+    u, errors = a[:, 1:2] / a[:, 2:] * x.T, []
+    for i, inputs in enumerate([a * [1e11, 1e3, 1e-2], a * [1e-6, 1, 1e4] + [0, 300, 0]]):
+        with pytest.raises(ValueError, match="inputs_are='parameters'"):
+            da.run(quick(), task=task(inputs, None))
+        path = tmp_path / f"{i}.npz"
+        _, result = da.run(quick(steps=400), task=task(inputs, "parameters"), checkpoint=path)
+        errors.append(result["error_mean"])
     assert errors[0] < 0.1 and errors[1] == pytest.approx(errors[0], rel=0.05)
+    with pytest.raises(ValueError, match="another run .its inputs are parameters"):
+        da.run(quick(steps=400), task=task(inputs, "field"), checkpoint=path)
+    assert np.ndim(da.run(quick(), task=task(inputs, "field"))[0].a_scale.size) == 1
 
 
-def scale_of(inputs, sensors):
-    return scales.of_readings(da.channel_scale(inputs), inputs, da.Problem(sensors, [], (), ()))
+@pytest.mark.parametrize("m", [17, 40, 200])
+@pytest.mark.parametrize("n", [20, 1000])
+def test_no_field_is_taken_for_parameters(m, n):
+    draw, x = rng(), np.linspace(0, 1, m)
+    tenth, sines = draw.uniform(0.9, 1.1, (n, 1)), np.sin(np.pi * np.outer([1, 2, 3], x))
+    fields = {
+        "pulse": tenth * np.exp(-((x - draw.normal(0.5, 0.06, (n, 1))) ** 2) / 0.005),
+        "fixed pulse": tenth * np.exp(-((x - 0.5) ** 2) / 0.005),
+        "ramp": tenth * x,
+        "inflow": tenth * 4 * x * (1 - x),
+        "one sine": draw.normal(size=(n, 1)) * sines[1],
+        "sines": draw.normal(size=(n, 3)) @ sines,
+        "step": tenth * (np.abs(x - 0.5) < 0.1),
+        "decay": draw.normal(size=(n, 1)) * np.exp(-30 * x),
+        "white noise": draw.normal(size=(n, m)),
+        "point load": np.eye(m)[draw.integers(m, size=n)],
+        "log-normal": np.exp(3 * draw.normal(size=(n, 3)) @ sines),
+    }
+    for name, a in fields.items():
+        noisy = a + 1e-4 * draw.normal(size=a.shape)
+        for saved in a, a.astype(np.float32), noisy, 300 + noisy:
+            assert not scales.look_like_parameters(saved[..., None], x[:, None]), name
 
 
-def test_a_field_keeps_one_scale_unless_a_parameter_stands_in_its_row():
-    x, c = da.unit_grid(40), rng().normal(size=(50, 2))
-    held = c @ np.sin(np.pi * np.array([[1], [2]]) * x.T)  # 0 at one end, rounding at the other
-    fields = [held, held.astype(np.float32), 300 + held, c[:, :1] * np.exp(-10 * x.T)]
-    for field in fields:
-        assert np.ndim(scale_of(field[..., None], x)[1]) == 1
-    for pde in da.BENCHMARKS:
-        inputs, sensors = da.data_set(pde, 0, 8, solved=False).inputs, problem_of(pde).sensors
-        assert np.ndim(scale_of(inputs, sensors)[1]) == 1
-    for unit in 1e11, 1e-7:
-        row = np.c_[held[:, 1:-1], unit * rng().uniform(1, 2, 50)][..., None]
-        scaled = scale_of(row, da.unit_grid(39)).standardise(row)
-        assert np.allclose(scaled.std(axis=0), 1)
+@pytest.mark.parametrize(
+    "sizes, offsets",
+    [
+        ([2e11, 1e3, 0.01], 0),
+        ([0.01, 2e11], [-0.015, 0]),  # a load of either sign
+        ([2e11, 7e10, 1e3, 1], 0),
+        ([1, 2, 3, 1, 1e-3], 0),
+        ([0, 1, 2, 3], [2e11, 0, 0, 0]),  # one that is the same in every function
+        ([10, 3e4], [101_325, 5e4]),
+    ],
+)
+def test_a_row_in_several_units_is_noticed_and_each_gets_its_scale(sizes, offsets):
+    a = (rng().uniform(1, 2, (60, len(sizes))) * sizes + offsets)[..., None]
+    assert scales.look_like_parameters(a, da.unit_grid(len(sizes)))
+    scale = scales.of_parameters(da, a)
+    assert np.allclose(scale.standardise(a).std(axis=0)[:, 0], np.sign(sizes))
+    assert np.allclose(scale.standardise(a.astype(np.float32)), scale.standardise(a), atol=1e-2)
+
+
+def cosines(count):
+    return rng().normal(size=(count, 3)) @ np.cos(np.outer([1, 3, 5], np.linspace(0, 1, 40)))
+
+
+def seen(train, test):
+    scale = da.channel_scale(train[..., None])
+    return experience.among(*(experience.sketch(scale, a[..., None]) for a in (test, train)))
+
+
+@pytest.mark.parametrize("offset, size", [(0, 1), (101_325, 10), (101_325, 1), (0, 1e-20)])
+def test_a_float32_copy_is_known_on_either_side(offset, size):
+    a = offset + size * cosines(200)
+    single, expected = a.astype(np.float32), np.arange(50, 150) < 100
+    assert (seen(a[:100], single[50:150]) == expected).all()
+    assert (seen(single[:100], a[50:150]) == expected).all()
+
+
+def test_functions_that_differ_are_no_copies_and_printed_ones_are():
+    a = cosines(600)
+    for new in a * 10 ** rng().uniform(-9, 0, (600, 1)), 3e5 + 1e-3 * a:
+        assert not seen(new[:500], new[500:]).any()
+    assert seen(a, np.char.mod("%g", a).astype(float)).all()
+    pressures = 101_325 + 10 * a
+    assert seen(pressures, pressures.astype(np.float32).astype(str).astype(float)).all()
+
+
+def with_experience(pde):
+    inputs = da.data_set(pde, 0, 2000, solved=False).inputs
+    model = replace(untrained(pde=pde), a_scale=da.channel_scale(inputs))
+    model = replace(model, experience=experience.gained(model.a_scale, inputs, None, None))
+    return model, da.data_set(pde, 2, 200, solved=False).inputs
+
+
+def test_poisson_knows_one_size_and_one_mean():
+    (model, a), x = with_experience("poisson"), np.zeros((1, 2))
+    for inputs in a, 1.1 * a, 0.9 * a + 0.05:
+        experience.check_range(model, inputs, x)
+    for inputs, cause in [
+        (2 * a, "size of 2 .* only the one size, 1:"),
+        (a / 10, "size of 0.1 "),
+        (0 * a + 1, "mean of 1 .* only the one mean, 0:"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            experience.check_range(model, inputs, x)
+
+
+@pytest.mark.parametrize("pde", ["dr", "burgers"])
+def test_a_model_that_saw_many_sizes_takes_any_from_zero_to_double(pde):
+    (model, a), x = with_experience(pde), np.zeros((1, 2))
+    for factor in 0, 0.01, 1, 2:
+        experience.check_range(model, factor * a, x)
+    with pytest.raises(ValueError, match="extrapolate"):
+        experience.check_range(model, 10 * a, x)
+
+
+def test_the_range_of_sizes_is_saved_and_grows_with_further_training(tmp_path):
+    def of_size(size):
+        x, a = da.unit_grid(40), cosines(40)
+        a *= size / np.sqrt((a**2).mean(axis=1, keepdims=True))
+        data = da.Data(a[:30], x, a[:30]), da.Data(a[30:], x, a[30:])
+        return da.Task(da.Problem(x, [[0], [1]], WAVES, WAVES), *data)
+
+    da.run(quick(), task=of_size(1), checkpoint=tmp_path / "first.npz")
+    first, (small, x, _) = da.load(tmp_path / "first.npz"), of_size(0.1).test
+    with pytest.raises(ValueError, match="has a size of"):
+        da.predict(first, small, x)
+    second, _ = da.run(quick(), task=of_size(0.1), start=first)
+    assert np.isfinite(da.predict(second, np.vstack([small, 10 * small]), x)).all()
 
 
 def test_a_setting_acts_or_is_refused():

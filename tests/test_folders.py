@@ -1,12 +1,15 @@
 """The command line, and the folder that belongs to one run."""
 
 import ctypes
+import gc
 import json
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
 from functools import cache
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -18,6 +21,7 @@ import solvers
 from deeponet_support import (
     checkpoints,
     folders,
+    host,
     jobs,
 )
 from test_deeponet_attention import ROOT, TINY, distance, same_parameters
@@ -239,3 +243,101 @@ def test_training_holds_lapack_to_one_thread_and_then_gives_the_others_back(monk
         library.scipy_openblas_set_num_threads(2)
         da.run(quick(), task=decay())
         assert seen == {1} and library.scipy_openblas_get_num_threads() == 2
+
+
+def test_a_finished_folder_is_shown_without_a_write(out, monkeypatch, capsys):
+    def read_only(*_, **__):
+        raise PermissionError("a read-only folder")
+
+    for module, name in (sqlite3, "connect"), (os, "replace"), (Path, "write_text"):
+        monkeypatch.setattr(module, name, read_only)
+    assert da.main(flags(out)) == 0 and "relative L2 error" in capsys.readouterr().out
+    assert da.main([*flags(out), "--seeds", "1"]) == 2
+
+
+def test_a_task_is_the_same_in_its_last_bit_but_not_with_one_value_changed(tmp_path):
+    def changed(part, change):
+        data = getattr(decay(), part)
+        return decay()._replace(**{part: data._replace(values=change(data.values))})
+
+    def one_value(values):
+        values[-1, 4, 0] += 0.01
+        return values
+
+    first = da.run_seeds(quick(), [0], tmp_path, decay())
+    again = da.run_seeds(quick(), [0, 1], tmp_path, changed("train", lambda u: np.nextafter(u, 9)))
+    assert again["runs"][0] == first["runs"][0] and again["config"] == first["config"]
+    for part, name in ("train", "training"), ("test", "held-out"):
+        with pytest.raises(ValueError, match=f"the task has other {name} values"):
+            da.run_seeds(quick(), [0], tmp_path, changed(part, one_value))
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_a_run_goes_on_in_its_own_precision_whatever_jaxs_mode(x64, tmp_path, monkeypatch):
+    save, path = checkpoints.save, tmp_path / "seed0.npz"
+
+    def save_and_stop(*arguments):
+        save(*arguments)
+        raise KeyboardInterrupt
+
+    with jax.enable_x64(x64), monkeypatch.context() as patch:
+        _, unbroken = da.run(quick(), task=decay())
+        patch.setattr(checkpoints, "save", save_and_stop)
+        with pytest.raises(KeyboardInterrupt):
+            da.run(quick(), task=decay(), checkpoint=path, checkpoint_every=2)
+    with jax.enable_x64(not x64):
+        result = da.run_seeds(quick(), [0], tmp_path, decay())
+    assert result["runs"][0]["errors"] == unbroken["errors"]
+    with jax.enable_x64(x64):
+        assert da.run_seeds(quick(), [0], tmp_path, decay()) == result
+
+
+def test_runs_loads_and_predictions_leave_no_compiled_programs_behind(tmp_path):
+    task, counts = decay(), []
+    for seed in range(4):
+        da.run(quick(), seed, task, tmp_path / f"{seed}.npz")
+        da.predict(da.load(tmp_path / f"{seed}.npz"), *task.test[:2])
+        gc.collect()
+        counts.append(len(jax.devices()[0].client.live_executables()))
+    assert counts[3] <= counts[1]
+
+
+def test_a_killed_write_leaves_nothing_for_good(tmp_path):
+    for name in ".seed0.npz.123.tmp", ".result.json.45.tmp", "mine.tmp":
+        (tmp_path / name).write_bytes(b"cut short")
+    da.run_seeds(quick(), [0], tmp_path, decay())
+    assert contents(tmp_path).keys() == {"result.json", "seed0.npz", "seed0.png", "mine.tmp"}
+
+
+@pytest.mark.parametrize("answer", ["SQLITE_BUSY", "SQLITE_IOERR_LOCK"])  # for ENOLCK and ENOSYS
+def test_a_file_system_without_locks_is_named(answer, tmp_path, monkeypatch):
+    def connect(*_, **__):
+        error = sqlite3.OperationalError("disk I/O error")
+        error.sqlite_errorname, error.sqlite_errorcode = answer, getattr(sqlite3, answer)
+        raise error
+
+    monkeypatch.setattr(sqlite3, "connect", connect)
+    with pytest.raises(ValueError, match="has no locks"):
+        da.run_seeds(quick(), [0], tmp_path, decay())
+
+
+def test_ctrl_c_does_not_wait_for_the_compiler():
+    script = """
+import sys, threading
+from deeponet_support import flags, host
+
+def work():
+    host.meanwhile(threading.Event().wait)  # a compilation that never ends
+    raise KeyboardInterrupt
+
+sys.exit(flags.exit_status(work))
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, timeout=99)
+    assert done.returncode == 130 and b"stopped" in done.stderr
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="only Linux lends out some cores")
+def test_only_the_cores_that_the_process_may_use_are_counted(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 128)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {3, 7, 8})
+    assert host.cores() == 3

@@ -467,6 +467,43 @@ def test_columns_that_cannot_be_positions_are_ignored(tmp_path):
     assert read(tmp_path, labelled=False)[0].inputs[..., 0].tolist() == [[5, 4], [3, 6]]
 
 
+def scattered(folder, title, cell, shared=False):
+    """Three functions at four points each, with one more column."""
+    draw = np.random.default_rng(0).random
+    x, y = np.tile(draw((2, 1, 4)), (1, 3, 1)) if shared else draw((2, 3, 4))
+    rows = [f"f{i},{x[i, j]},{cell(i, j, y[i, j])},1.5" for i, j in np.ndindex(3, 4)]
+    (folder / "inputs.csv").write_text("function,input\nf0,1\nf1,2\nf2,3")
+    (folder / "values.csv").write_text("\n".join([f"function,x,{title},value", *rows]))
+    return folder
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize(
+    "title, cell",
+    [
+        ("y_m", lambda i, j, y: y),
+        ("depth (m)", lambda i, j, y: f"{-y:e}"),
+        ("pos_y", lambda i, j, y: round(1000 * y)),
+    ],
+)
+def test_a_scattered_coordinate_is_not_dropped(title, cell, shared, tmp_path):
+    with pytest.raises(ValueError, match=f"If {title.split()[0]} holds a coordinate"):
+        read(scattered(tmp_path, title, cell, shared))
+
+
+@pytest.mark.parametrize(
+    "title, cell, shared",
+    [
+        ("node", lambda i, j, y: 100 + 7 * j, False),
+        ("remark", lambda i, j, y: f"gauge {j}", False),
+        ("reynolds", lambda i, j, y: 0.5 + i, False),
+        ("error_x", lambda i, j, y: y + i, True),
+    ],
+)
+def test_what_is_no_coordinate_is_ignored_beside_scattered_points(title, cell, shared, tmp_path):
+    assert read(scattered(tmp_path, title, cell, shared))[0].points.shape[-2:] == (4, 1)
+
+
 def test_a_pickle_runs_no_code(tmp_path):
     class MakesAFolder:
         def __reduce__(self):

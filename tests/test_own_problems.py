@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import product
 
 import jax
 import jax.numpy as jnp
@@ -100,6 +101,7 @@ def test_nothing_broadcasts_silently(capsys):
         (dict(weights={"begin": 2}), "'begin' must name a condition"),
         (dict(output_scale=[1, 2, 3]), "one for each output channel"),
         (dict(output_scale=0), "positive"),
+        (dict(inputs_are="numbers"), "'field' or 'parameters'"),
         (dict(residual=None), "needs a problem with a residual"),
     ],
 )
@@ -107,6 +109,28 @@ def test_a_fault_in_a_problem_is_named(changes, cause):
     with pytest.raises((ValueError, FloatingPointError), match=cause) as caught:
         da.run(quick(loss="physics"), task=decay(**changes))
     assert "learning-rate" not in str(caught.value)
+
+
+def test_a_masked_entry_is_refused_wherever_it_is_but_an_empty_mask_is_not():
+    task, plain = decay(), da.run(quick(), task=decay())
+    for part, name in product(["train", "test"], da.Data._fields):
+        data = getattr(task, part)
+        array = np.ma.masked_greater(getattr(data, name), 0.9)
+        with pytest.raises(ValueError, match=f"{name} have masked"):
+            da.run(quick(), task=task._replace(**{part: data._replace(**{name: array})}))
+    with pytest.raises(ValueError, match="points have masked"):
+        da.predict(plain[0], task.test.inputs, np.ma.masked_greater(task.test.points, 0.9))
+    with pytest.raises(ValueError, match="masked"):
+        da.Problem(np.ma.masked_equal([0, 1], 1), [[0], [1]], (), ())
+    with pytest.raises(ValueError, match="masked"):
+        solvers.solve_burgers([np.ma.masked_equal([0.0, 1, 2, 0], 2)])
+    unmasked = task._replace(train=da.Data(*map(np.ma.masked_invalid, task.train)))
+    assert da.run(quick(), task=unmasked)[1]["errors"] == plain[1]["errors"]
+
+
+def test_derivatives_take_a_point_of_whole_numbers():
+    for point in jnp.array([2]), np.array([2]), [2]:
+        assert np.allclose(np.hstack(da.derivatives(lambda x: x[0] ** 3, point)), [8, 12, 12])
 
 
 def test_what_is_suspect_is_said(capsys, tmp_path):

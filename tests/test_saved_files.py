@@ -11,7 +11,7 @@ import pytest
 from test_own_problems import decay
 
 import deeponet_attention as da
-from deeponet_support import checkpoints
+from deeponet_support import checkpoints, checks
 from test_deeponet_attention import WAVES, distance, same_parameters
 
 FORMAT_1 = Path(__file__).parent / "fixtures/format1"
@@ -25,7 +25,7 @@ PREDICTIONS, PREDICTIONS_2, PREDICTIONS_3 = (
 
 def predictions(model):
     a = np.sin(np.arange(len(model.problem.sensors)) / 7)[None]
-    return da.predict(model, a, np.array([[3, 30], [17, 8], [26, 19]]) / 31)[0]
+    return da.predict(model, a, np.array([[3, 30], [17, 8], [26, 19]]) / 31, extrapolate=True)[0]
 
 
 def rewritten(path, folder, change):
@@ -77,12 +77,11 @@ def test_a_half_finished_run_of_ones_own_problem_does_too(tmp_path):
 
 
 def test_a_finished_folder_opens_whole_and_compiles_no_training(tmp_path, capsys, monkeypatch):
-    for name in "seed0.npz", "result.json":
-        shutil.copy(FORMAT_1 / name, tmp_path)
-    saved = json.loads((tmp_path / "result.json").read_text())
+    shutil.copy(FORMAT_1 / "seed0.npz", tmp_path)
+    saved = json.loads((FORMAT_1 / "result.json").read_text())
     monkeypatch.delattr(da, "descend")
     config = da.load(tmp_path / "seed0.npz").config
-    result = da.run_seeds(config, out=tmp_path)  # the figure is missing, so it scores again
+    result = da.run_seeds(config, out=tmp_path)  # the result is missing, so it scores again
     assert "resuming from step 6 of 6" in capsys.readouterr().out
     assert np.allclose(result["runs"][0]["errors"], saved["runs"][0]["errors"], rtol=1e-4)
     assert result["compile_seconds"] == saved["compile_seconds"]
@@ -124,8 +123,10 @@ def test_format_2_brings_back_the_finishs_momentum_and_muons_model(few_functions
 
 def test_format_2_of_ones_own_problem_resumes_unless_its_code_was_edited(tmp_path):
     task = decay(constrain=lambda output, a, point: output * (1 + point))
-    path = shutil.copy(FORMAT_2 / "own-problem.npz", tmp_path)
-    config = da.load(path, task.problem).config
+    config = da.load(FORMAT_2 / "own-problem.npz", task.problem).config
+    # Format 2 knows a task by its bytes, and the last bits of exp depend on the processor.
+    name = {"pde": checks.adopted(config, task, None)[0].pde}
+    path = rewritten(FORMAT_2 / "own-problem.npz", tmp_path, lambda m, _: m["config"].update(name))
     with pytest.raises(ValueError, match="edited: size of constrain"):
         da.run(config, task=decay(constrain=lambda output, a, point: output), checkpoint=path)
     model, _ = da.run(config, task=task, checkpoint=path)
@@ -141,8 +142,11 @@ def test_a_folder_of_format_2_is_reused_by_the_command_that_made_it(tmp_path, fe
     flags = "--pde poisson --variant 5 --boundary exact --optimizer adam --steps 6 --width 8"
     flags += " --layers 2 --heads 2 --functions 2 --points 8 --train-functions 8 --out"
     assert da.main([*flags.split(), str(tmp_path)]) == 0
+    assert (tmp_path / "result.json").read_bytes() == (FORMAT_2 / "result.json").read_bytes()
+    (tmp_path / "result.json").unlink()
+    assert da.main([*flags.split(), str(tmp_path)]) == 0
     was, now = (json.loads((f / "result.json").read_bytes()) for f in (FORMAT_2, tmp_path))
-    assert now["format"] == 3 and now["error_mean"] == pytest.approx(was["error_mean"], rel=1e-5)
+    assert now["format"] == 4 and now["error_mean"] == pytest.approx(was["error_mean"], rel=1e-5)
 
 
 def test_own_datas_folder_of_format_2_opens_and_trains_further_only_on_its_split(tmp_path, capsys):
@@ -160,6 +164,9 @@ def test_own_datas_folder_of_format_2_opens_and_trains_further_only_on_its_split
     start = "--start", str(old / "seed0.npz")
     assert command(slice(10), tmp_path / "same", *start) == 0
     assert command(slice(9), tmp_path / "other", *start) == 2
+    assert "does not record which functions" in capsys.readouterr().err
+    second = "--start", str(tmp_path / "same/seed0.npz")
+    assert command(slice(9), tmp_path / "other", *second) == 2
     assert "does not record which functions" in capsys.readouterr().err
 
 
@@ -189,3 +196,49 @@ def test_a_checkpoint_that_lacks_part_of_the_finishs_state_is_refused(lost):
     del saved.arrays[f"state/optimizer/{lost}"]
     with pytest.raises(ValueError, match=f"no state/optimizer/{lost}"):
         resumed_in_the_finish(saved)
+
+
+def scales_task(name):
+    """A row of parameters, or a ramp that format 3 took for one. No function rounds them."""
+    x, r = np.arange(6.0)[:, None] / 5, 1 + np.arange(36.0).reshape(12, 3) * 7 % 37 / 37
+    if name == "row":
+        a, u = r * [1e11, 1e3, 1e-2], r[:, 1:2] / r[:, 2:] * x.T
+    else:
+        a = (1 + r[:, :1] / 10) * x.T
+        u = a * a
+    problem = da.Problem(x[: a.shape[1]], np.array([[0.0], [1.0]]), WAVES, WAVES)
+    return da.Task(problem, da.Data(a[:9], x, u[:9]), da.Data(a[9:], x, u[9:]))
+
+
+@pytest.mark.parametrize("version, name", [(1, "row"), (2, "row"), (3, "row"), (3, "ramp")])
+def test_a_saved_run_goes_on_with_its_own_scales(version, name, tmp_path):
+    folder, task = FORMAT_1.with_name(f"format{version}"), scales_task(name)
+    expected = json.loads((folder / "own-scales.json").read_bytes())[name]
+    path = shutil.copy(folder / f"{name}.npz", tmp_path / "seed0.npz")
+    saved, (a, x, _) = da.load(path), task.test
+    assert distance(da.predict(saved, a[:1], x)[0], expected["saved"]) < 1e-5
+    da.run_seeds(saved.config, [0], tmp_path, task)
+    finished = da.load(path)
+    assert finished.a_scale == saved.a_scale
+    assert distance(da.predict(finished, a[:1], x)[0], expected["finished"]) < 1e-4
+
+    result = (tmp_path / "result.json").read_bytes()
+    (tmp_path / "seed0.png").unlink()
+    da.run_seeds(saved.config, [0], tmp_path, task)
+    assert (tmp_path / "result.json").read_bytes() == result and (tmp_path / "seed0.png").exists()
+    if version == 3:
+        da.run_seeds(saved.config, [1], tmp_path, task)
+        assert da.load(tmp_path / "seed1.npz").a_scale == saved.a_scale
+
+
+def test_format_3_as_released_predicts_what_it_did_and_is_reused(tmp_path, few_functions):
+    out = shutil.copytree(FORMAT_3 / "released", tmp_path / "out")
+    model, was = da.load(out / "seed0.npz"), json.loads((out / "result.json").read_bytes())
+    expected = json.loads((FORMAT_3 / "own-scales.json").read_bytes())["released"]["saved"]
+    assert distance(predictions(model), expected) < 1e-5
+    assert da.run_seeds(model.config, [0], out) == was
+
+
+def test_an_unknown_history_stays_unknown():
+    assert da.load(FORMAT_3 / "row.npz").experience.whole
+    assert not da.load(FORMAT_3 / "started-from-format-2.npz").experience.whole

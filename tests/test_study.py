@@ -1,9 +1,11 @@
 """The study runs the right commands, judges made-up results rightly, and agrees with the docs."""
 
 import json
+import re
 import shlex
 import time
 from dataclasses import asdict
+from pathlib import Path
 
 import jax
 import jobs
@@ -73,7 +75,7 @@ def test_cells_are_timed_together_and_each_gets_its_own(cores, sizes, tmp_path, 
         return {"cells": [{"timed": cell} for cell in cells]}
 
     monkeypatch.setattr(jobs, "measured", measured)
-    monkeypatch.setattr(study.os, "cpu_count", lambda: cores)
+    monkeypatch.setattr(study.host, "cores", lambda: cores)
     assert study.main(["--times", "--out", str(tmp_path)]) == 0
     assert [len(group) for group in groups] == sizes
     assert [r["timed"] == r["settings"] for r in read(tmp_path / "study.json")] == [True] * 36
@@ -104,10 +106,11 @@ def test_the_times_survive_a_cell_that_fails(tmp_path, monkeypatch, capsys):
 
 def test_a_prepared_cell_finds_its_steps_compiled(tmp_path, monkeypatch):
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    study.compiler_cache.cache_clear()
     first, second = (TINY | dict(pde="poisson", variant=1, width=width) for width in (4, 8))
 
     def compiled():
-        return len(list(tmp_path.glob("compiled/jit_descend-*-cache")))
+        return len(list(Path(study.compiler_cache().name).glob("jit_descend-*-cache")))
 
     study.train(first, 0, tmp_path, time.monotonic() + 600, following=second)
     assert compiled() == 2
@@ -240,8 +243,15 @@ def test_whole_cells_are_set_beside_the_papers_figures_and_change_no_other_table
 def test_the_docs_show_the_recorded_results_of_todays_presets():
     tables = report.study_tables(study.find(RECORDS, preset="cpu"))
     tables |= report.paper_preset_tables(study.find(RECORDS, preset="paper"))
-    for name, mark in ("docs/results.md", "baseline"), ("README.md", "headline"):
-        page = (study.HERE.parent / name).read_text("utf-8")
-        assert f"<!-- {mark} -->" in page and report.fill(page, tables) == page
+    tables |= report.benchmark_tables(read(study.HERE / "benchmark.json"))
+    readme, results = (
+        (study.HERE.parent / name).read_text("utf-8") for name in ("README.md", "docs/results.md")
+    )
+    shown = dict(re.findall(r"<!-- ([^>]*) -->\n(.*?)<!-- end -->", readme + results, re.S))
+    assert {"headline", "baseline", "peer"} <= shown.keys()
+    for name, table in shown.items():
+        assert table and table == tables[name], name
+    leads = sorted(map(float, re.findall(r"([\d.]+)×", shown["headline"])))
+    assert f"{leads[0]:.2g} to {leads[-1]:.2g} times lower" in readme
     for r in (r for r in RECORDS if "config" in r):
         assert acting(r["config"]) == acting(asdict(da.configure(**r["settings"])))

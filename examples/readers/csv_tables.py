@@ -134,6 +134,24 @@ def _told_apart(places: list[tuple], cells: list[str]) -> str | None:
     return None
 
 
+def _scattered_position(name: str, places: list[tuple], cells: list[str]) -> str | None:
+    """A function whose rows differ in this column, if its numbers may be a further coordinate.
+
+    Scattered points differ in every coordinate, so no two rows need share the ones that we know.
+    """
+    if not all(re.fullmatch(r"[-+−]?[\d.,'’ ]*\d[.,]?([eE][-+]?\d+)?", cell) for cell in cells):
+        return None
+    names_an_axis = set(re.split(r"[^a-z]+", name)) & {*COORDINATES, "time"}
+    if not names_an_axis and all(cell.isdigit() for cell in cells):  # a node's number, or a flag
+        return None
+    functions = {place[0] for place in places}
+    points = {place[1:] for place in places}
+    is_shared = len(set(places)) == len(functions) * len(points)
+    if is_shared and _told_apart([("all", *place[1:]) for place in places], cells):
+        return None  # it differs between functions at one point, so it was measured there
+    return _told_apart([place[:1] for place in places], cells)
+
+
 def read_table(
     path: Path, channel: str, decimal: str | None = None, labelled: bool = True
 ) -> Table:
@@ -193,6 +211,12 @@ def read_table(
             raise Refusal(
                 f"{path}: function {function} has rows that differ in {name}, but in no "
                 f"coordinate. If {name} holds a coordinate, call it x, y, z or t; if not, delete it"
+            )
+        if function := _scattered_position(name, places, cells):
+            name = name or f"column {i + 1}"
+            raise Refusal(
+                f"{path}: {name} changes from point to point of function {function}. If {name} "
+                "holds a coordinate, call it x, y, z or t; if not, delete it"
             )
     ignored = [name for name in header if name and name not in used]
     arrays = {name: np.array(numbers) for name, numbers in functions.items()}
