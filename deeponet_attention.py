@@ -305,7 +305,7 @@ def attention_deeponet(
 #     python -c "import deeponet_attention as da; da.first_run()"
 
 
-def fit(model: Callable, params: Params, a: Array, x: Array, u: Array, steps: int) -> Params:
+def fit(model: Callable, params: Params, a: Any, x: Any, u: Any, steps: int) -> Params:
     """Train by Adam, so that `model(params, a[i], x[j])` comes near to u[i, j]."""
     optimizer = optax.adam(optax.cosine_decay_schedule(5e-3, steps))
 
@@ -330,16 +330,16 @@ def fit(model: Callable, params: Params, a: Array, x: Array, u: Array, steps: in
 def first_run(steps: int = 2000) -> None:
     """Print each model's relative error on 20 other sources: about 0.13 and 0.04."""
     sources = solvers.random_smooth_field(np.random.default_rng(0), 1020)
-    a: Any = sources[..., None]  # (N, m, 1)
-    x: Any = unit_grid(100, 100)  # (P, 2): the nodes of an even grid on the unit square
-    u: Any = solvers.solve_diffusion_reaction(sources).reshape(1020, -1, 1)  # (N, P, 1)
+    a = sources[..., None]  # (N, m, 1)
+    x = unit_grid(100, 100)  # (P, 2): the nodes of an even grid on the unit square
+    u = solvers.solve_diffusion_reaction(sources).reshape(1020, -1, 1)  # (N, P, 1)
 
     def show(name: str, model: Callable, params: Params) -> None:
         params = fit(model, params, a[:1000], x, u[:1000], steps)
         on_grid = jax.jit(jax.vmap(model, in_axes=(None, None, 0)))
-        errors = [np.linalg.norm(on_grid(params, a[i], x) - u[i]) / np.linalg.norm(u[i])
-                  for i in range(1000, 1020)]  # fmt: skip
-        print(f"{name}: error {np.mean(errors):.2g}")
+        predicted = np.array([on_grid(params, source, x) for source in a[1000:]])
+        errors = np.linalg.norm(predicted - u[1000:], axis=1) / np.linalg.norm(u[1000:], axis=1)
+        print(f"{name}: error {errors.mean():.2g}")
 
     key = jax.random.key(0)
     with_attention = partial(attention_deeponet, sensors=jnp.array(unit_grid(100)))

@@ -53,6 +53,7 @@ def syntax(method: Method) -> str:
         for node in ast.walk(tree):
             if isinstance(node, DOCUMENTED) and ast.get_docstring(node) is not None:
                 del node.body[0]
+        for node in ast.walk(tree):
             digest.update(ascii(_label(node)).encode())
     return digest.hexdigest()[:16]
 

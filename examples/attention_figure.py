@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # to run in a clone, uninstalled
@@ -79,6 +80,8 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("checkpoint", type=Path)
     parser.add_argument("picture", type=Path)
     flags = parser.parse_args(argv)
+    if flags.picture.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        parser.exit(2, f"error: {flags.picture} must end in .png, .pdf or .svg\n")
     return exit_status(lambda: draw(da.load(flags.checkpoint)).savefig(flags.picture))
 
 

@@ -159,8 +159,8 @@ def test_exercise_a_fourth_pde_whose_terms_are_unit_free(edited, tmp_path):
     flags = "--pde advection --variant 1 --loss physics --optimizer muon --steps 1500 --out"
     assert module.main([*flags.split(), str(tmp_path), "--train-functions", "200"]) == 0
     assert json.loads((tmp_path / "result.json").read_bytes())["error_mean"] < 0.3
-    units = dict(checkpoints.read(tmp_path / "seed0.npz", module.Config).units)
-    assert units.keys() == {"residual", "initial", "periodic"} and units["residual"] != (1,)
+    units = dict(checkpoints.read(tmp_path / "seed0.npz", module.Config).meta["units"])
+    assert units.keys() == {"residual", "initial", "periodic"} and units["residual"] != [1]
     assert module.configure(pde="advection").steps == module.Config().steps
 
 
