@@ -616,8 +616,9 @@ def test_presets_are_shared_by_the_variants_and_paper_keeps_the_protocol():
     for preset, pde, loss in product(da.PRESETS, da.BENCHMARKS, ["data", "physics"]):
         configs = [da.configure(preset=preset, pde=pde, loss=loss, variant=v) for v in da.VARIANTS]
         assert len({replace(config, variant=1) for config in configs}) == 1
-        if preset == "paper":
+        if preset != "cpu":
             c = configs[0]
+            assert (c.placement, c.init, c.boundary) == ("both", "balanced", "soft")
             assert (c.encoding, c.optimizer, c.condition_weight) == ("aligned", "adam", 1)
 
 

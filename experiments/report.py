@@ -1,13 +1,13 @@
 """The tables and figures of docs/results.md, made from the study's and the benchmark's records.
 
 A table goes between its marks, `<!-- name -->` and `<!-- end -->`, there or in the README.
-Those that have no marks are printed. The study's are named with their optimiser: `table3, muon`.
+Those that have no marks are printed. The study's are named with their preset or, in the cpu
+preset, their optimiser: `table3, paper-small` and `table3, muon`.
 """
 
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from itertools import product, starmap
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import jax
 import numpy as np
 import verdicts
 from jobs import Record, find
-from verdicts import DEPTHS, MODELS, PAIRS, Check, Estimate, cell, error_ratio, mean, seconds
+from verdicts import DEPTHS, PAIRS, Check, Estimate, cell, error_ratio, mean, seconds
 
 import deeponet_attention as da
 from deeponet_support.checkpoints import write_text
@@ -27,6 +27,16 @@ from solvers import Refusal
 VARIANTS = " | ".join(f"Variant {v}" for v in da.VARIANTS)
 SETTINGS = "width layers train_functions heads max_cycles functions points steps learning_rate"
 SETTINGS += " condition_weight"
+QUOTED = {  # on dr, by loss, variant and depth; the paper's other errors are not known to us
+    ("data", 1, 1): "8e-3 or more, derived",
+    ("data", 2, 1): "3.4e-3, derived",
+    ("data", 2, 4): "2.3e-3, derived",
+    ("data", 2, 8): "1.626e-3, quoted",
+    ("physics", 1, 1): "7e-3 or more, derived",
+    ("physics", 2, 1): "3.0e-3, derived",
+    ("physics", 2, 4): "1.8e-3, derived",
+    ("physics", 2, 8): "1.633e-3, quoted",
+}
 
 
 def short(x: float, digits: int = 2) -> str:
@@ -183,42 +193,67 @@ def draw_widths(records: list[Record]) -> Any:
 
 
 def judgement(checks: list[Check]) -> str:
-    """One claim's verdict, its ratios, and how they divide."""
+    """One claim's verdict, how its comparisons divide, and the range of their ratios."""
+    verdict = f"**{verdicts.verdict(checks).capitalize()}.**"
     ratios = [check.estimate[0] for check in checks if check.estimate]
-    measured = ", ".join(f"{ratio:.2f}" for ratio in ratios)
-    if len(ratios) > 6:
-        measured = f"{min(ratios):.2f} to {max(ratios):.2f}"
+    if not ratios:
+        return f"{verdict} Not run."
     words = {verdicts.HOLDS: "for", verdicts.FAILS: "against", verdicts.OPEN: "unclear"}
     sides = Counter(words.get(c.verdict, "on a CPU") if c.estimate else "not run" for c in checks)
     order = [*words.values(), "on a CPU", "not run"]
     tally = ", ".join(f"{sides[word]} {word}" for word in order if sides[word])
-    return f"**{verdicts.verdict(checks)}**: {measured or '–'} ({tally})"
+    tally = f"Of {len(checks)} comparisons: {tally}"
+    if sides["for"] == len(checks):
+        tally = f"All {len(checks)} comparisons agree"
+    return f"{verdict} {tally}. The ratios run from {min(ratios):.2g} to {max(ratios):.2g}."
 
 
-def claims_table(checks: list[Check]) -> str:
-    def row(number: int, text: str) -> list[object]:
-        return [number, text, judgement([c for c in checks if c.claim == number])]
+def claims_table(records: list[Record]) -> str:
+    """Times on a GPU, which claims 7 and 8 are about, come from the paper preset."""
+    papers = find(records, preset="paper-small", optimizer="adam", part="cells")
+    papers += find(records, preset="paper", part="times")
+    ours = find(records, preset="cpu", optimizer=da.Config.optimizer)
+    columns = [verdicts.study_checks(runs) for runs in (papers, ours)]
+    rows = [
+        [number, text, *(judgement([c for c in checks if c.claim == number]) for checks in columns)]
+        for number, text in verdicts.CLAIMS.items()
+    ]
+    return table("Claim | The paper says | By the paper's method | By our default", rows)
 
-    return table("Claim | The paper says | Verdict", starmap(row, verdicts.CLAIMS.items()))
+
+def quoted_table(records: list[Record]) -> str:
+    """The paper's known errors, beside those of each preset."""
+    presets = [find(records, preset=name, optimizer="adam") for name in ("paper-small", "paper")]
+    presets.append(find(records, preset="cpu", optimizer=da.Config.optimizer))
+    rows = []
+    for (loss, variant, depth), quoted in QUOTED.items():
+        runs = [cell(own, "dr", loss, variant, depth) for own in presets]
+        ours = [f"{short(mean(each), 1)} ({len(each)})" if each else "–" for each in runs]
+        rows.append([loss, variant, depth, quoted, *ours])
+    return table("Loss | Variant | Depth | The paper | `paper-small` | `paper` | Our default", rows)
 
 
 def study_tables(records: list[Record]) -> dict[str, str]:
-    tables = control_tables(records)
-    for optimizer in verdicts.OPTIMISERS:
-        own = [r for r in find(records, optimizer=optimizer) if r["part"] in ("cells", "times")]
-        if not own:
-            continue
-        checks = verdicts.study_checks(own)
-        made = paper_tables(own) | {"checks": checks_table(checks), "claims": claims_table(checks)}
-        tables |= {f"{name}, {optimizer}": rows for name, rows in made.items()}
+    tables = control_tables(find(records, preset="cpu"))
+    tables |= {"claims": claims_table(records), "quoted": quoted_table(records)}
+    methods: dict[str, list[Record]] = {}
+    for run in find(records, part="cells") + find(records, part="times"):
+        preset, optimizer = run["config"]["preset"], run["config"]["optimizer"]
+        methods.setdefault(optimizer if preset == "cpu" else preset, []).append(run)
+    for method, own in methods.items():
+        made = paper_tables(own) | {"checks": checks_table(verdicts.study_checks(own))}
+        tables |= {f"{name}, {method}": rows for name, rows in made.items()}
     return tables
 
 
 def check_study(records: list[Record]) -> None:
     if not records:
-        raise Refusal("the file has no results of this preset: check --results and --preset")
+        raise Refusal("the file has no results: check --results")
     if any("steps" in r["settings"] for r in find(records, part="cells")):
         raise Refusal("the file holds a trial made with --steps, which is not the study")
+    configs = [run["config"] for run in find(records, part="cells")]
+    if any(config["preset"] != "cpu" and config["optimizer"] != "adam" for config in configs):
+        raise Refusal("the file holds cells made with --optimizer, which are not the paper's")
 
 
 def write_study(records: list[Record], docs: Path) -> None:
@@ -228,52 +263,12 @@ def write_study(records: list[Record], docs: Path) -> None:
         draw_widths(records).savefig(docs / "figures/widths.png", dpi=110)
 
 
-# The paper preset -----------------------------------------------------------------------------
-
-QUOTED = {  # of variant 2 on dr, by loss and depth; the paper's other errors are not known to us
-    ("data", 1): "3.4e-3, derived",
-    ("data", 4): "2.3e-3, derived",
-    ("data", 8): "1.626e-3, quoted",
-    ("physics", 1): "3.0e-3, derived",
-    ("physics", 4): "1.8e-3, derived",
-    ("physics", 8): "1.633e-3, quoted",
-}
-
-
-def paper_preset_tables(records: list[Record]) -> dict[str, str]:
-    whole = []
-    for (pde, loss), (v, depth) in product(PAIRS, MODELS):
-        if runs := cell(records, pde, loss, v, depth):
-            quoted = QUOTED.get((loss, depth), "–") if (pde, v) == ("dr", 2) else "–"
-            lead = error_ratio(cell(records, pde, loss, 1), runs) if v > 1 else None
-            cards = ", ".join(sorted({run["device"] for run in runs}))
-            ours = f"{short(mean(runs))} ({len(runs)})"
-            cost = f"{mean(runs, 'train_seconds'):.0f} s, {cards}"
-            whole.append([f"`{pde}`", loss, v, depth, ours, quoted, interval(lead), cost])
-    head = "Problem | Loss | Variant | Depth | Error (seeds) | The paper's | Variant 1 ÷ this"
-    tables = {"whole": table(f"{head} | Training", whole)}
-    if timed := find(records, part="times"):
-        costs = [check for check in verdicts.study_checks(timed) if check.claim in (7, 8)]
-        tables["table5, paper"] = paper_tables(timed)["table5"]
-        tables["costs, paper"] = checks_table(costs)
-    if rehearsed := [r | {"part": "cells"} for r in find(records, part="rehearsal")]:
-        made = paper_tables(rehearsed)
-        tables["rehearsal"] = made["table3"] + "\n" + made["table4"]
-    return tables
-
-
-def write_paper(records: list[Record], docs: Path) -> None:
-    check_study(records)
-    if any(r["config"]["optimizer"] != "adam" for r in find(records, part="cells")):
-        raise Refusal("the file holds cells made with --optimizer, which are not the paper's")
-    tables = paper_preset_tables(records) | {"checks": checks_table(verdicts.study_checks(records))}
-    publish(tables, docs)
-
-
 # The benchmark --------------------------------------------------------------------------------
 
 UNTIMED = "long", "departures", "labels"  # these parts may share the machine
-MEASURED = "error_mean train_seconds compile_seconds step_ms inference_ms peak_gb seconds ratio"
+MEASURED = dict(error_mean="Error", train_seconds="Training (s)", compile_seconds="Compiling (s)")
+MEASURED |= dict(step_ms="A step (ms)", inference_ms="Inference (ms)", peak_gb="Peak memory (GB)")
+MEASURED |= dict(seconds="Time (s)", ratio="Ratio")
 
 
 def benchmark_tables(records: list[Record]) -> dict[str, str]:
@@ -292,10 +287,10 @@ def benchmark_tables(records: list[Record]) -> dict[str, str]:
     tables = {}
     for part in dict.fromkeys(r["part"] for r in records):
         runs = find(records, part=part)
-        names = [name for name in MEASURED.split() if any(r.get(name) for r in runs)]
+        names = [name for name in MEASURED if any(r.get(name) for r in runs)]
         names = names[:1] if part in UNTIMED else names
         rows = ([label(r), *(entry(r, name) if name in r else "–" for name in names)] for r in runs)
-        tables[part] = table(" | ".join(["Run", *(f"`{name}`" for name in names)]), rows)
+        tables[part] = table(" | ".join(["Run", *(MEASURED[name] for name in names)]), rows)
     return tables
 
 

@@ -2,7 +2,6 @@
 
 python experiments/study.py --seeds 0 1 2     train what is unfinished
 python experiments/study.py --minutes 60      the same, but stop in time: for a rented GPU
-python experiments/study.py --rehearse        with --preset paper: cut it down to fit a CPU
 python experiments/study.py --list            print those commands, to run them elsewhere
 python experiments/study.py --times           time each cell briefly, on an idle machine
 python experiments/study.py --controls        a tuned variant 1, other widths, and other inputs
@@ -46,14 +45,6 @@ SHARED = "preset", "optimizer", "steps"  # flags that go to every cell
 # These give the paper's main ratio with both losses, then try the cell most likely to stall.
 TELLING = [("dr", loss, v, 1) for loss in ("data", "physics") for v in (1, 2)]
 TELLING += [("poisson", "physics", 2, 1)]
-REHEARSAL = {  # all that a rehearsal changes
-    ("dr", "data"): dict(functions=8, points=32, steps=5000),
-    ("dr", "physics"): dict(functions=8, points=16, steps=5000),
-    ("burgers", "data"): dict(functions=16, points=32, steps=5000),
-    ("burgers", "physics"): dict(functions=16, points=16, steps=5000),
-    ("poisson", "data"): dict(functions=2, points=128, steps=5000),
-    ("poisson", "physics"): dict(functions=2, points=32, steps=5000),
-}
 
 
 def cells(flags: argparse.Namespace) -> list[Record]:
@@ -64,9 +55,8 @@ def cells(flags: argparse.Namespace) -> list[Record]:
     wanted = set(product(flags.pde, flags.loss, flags.variant, flags.depth))
     shared = {k: v for k in SHARED if (v := getattr(flags, k)) is not None}
     names = "pde", "loss", "variant", "depth"
-    cuts = REHEARSAL if flags.rehearse else {}
     chosen = [values for values in every if values in wanted]
-    return [dict(zip(names, v, strict=True)) | cuts.get(v[:2], {}) | shared for v in chosen]
+    return [dict(zip(names, v, strict=True)) | shared for v in chosen]
 
 
 def folder(out: Path, settings: Record, seed: int) -> Path:
@@ -166,7 +156,11 @@ def baseline_jobs(side: Record, flags: argparse.Namespace) -> Generator[Job, Non
     yield timing, partial(baseline.equal_time, **best)
     if not (timed := find(read(flags.results), **timing)):
         raise Refusal("variant 1 could not be timed beside variant 2")
-    best = best | {"steps": timed[0]["steps"]}
+    steps = timed[0]["steps"]
+    for run in find(read(flags.results), part="baseline", **best):
+        if abs(run["settings"]["steps"] / steps - 1) <= 0.1:  # timings differ this much by chance
+            steps = run["settings"]["steps"]
+    best = best | {"steps": steps}
     for seed in flags.seeds:
         yield trained("baseline", best, seed, flags.out)
         yield trained("cells", side, seed, flags.out)
@@ -208,8 +202,7 @@ def plan(flags: argparse.Namespace) -> Iterator[Job]:
         yield from control_jobs(flags)
     else:
         deadline = None if flags.minutes is None else time.monotonic() + 60 * flags.minutes
-        part = "rehearsal" if flags.rehearse else "cells"
-        names = [named(part, cell, seed) for seed, cell in product(flags.seeds, cells(flags))]
+        names = [named("cells", cell, seed) for seed, cell in product(flags.seeds, cells(flags))]
         for i, name in enumerate(names):
             left = (n["settings"] for n in names[i + 1 :] if not jobs.finished(n, flags.results))
             following = next(left, None) if deadline else None
@@ -230,7 +223,6 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         every = list(values)
         add(f"--{name}", nargs="+", type=type(every[0]), choices=every, default=every)
     add("--preset", choices=list(da.PRESETS), default="cpu")
-    add("--rehearse", action="store_true", help="with --preset paper: small batches, few steps")
     add("--optimizer", help="in place of the preset's")
     add("--seeds", nargs="+", type=int, default=[0])
     add("--steps", type=int, help="in place of the preset's, for a trial")
@@ -248,8 +240,6 @@ def main(argv: list[str] | None = None) -> int:
     def work() -> list[str]:
         if not cells(flags):
             raise Refusal("no cell fits: depths above 1 belong to --pde dr --variant 2")
-        if flags.rehearse and (flags.preset != "paper" or flags.times or flags.controls):
-            raise Refusal("--rehearse needs --preset paper, and neither --times nor --controls")
         if flags.controls and (flags.preset != "cpu" or flags.steps or flags.optimizer):
             raise Refusal("--controls is about the default: drop --preset, --steps, --optimizer")
         if flags.controls and (2 not in flags.variant or 1 not in flags.depth):
@@ -257,8 +247,7 @@ def main(argv: list[str] | None = None) -> int:
         if flags.minutes is not None and not 0 < flags.minutes <= 10**6:
             raise Refusal(f"--minutes must be above 0 and at most 10^6, not {flags.minutes}")
         if flags.report:
-            write = report.write_paper if flags.preset == "paper" else report.write_study
-            write(find(read(flags.results), preset=flags.preset), flags.docs)
+            report.write_study(read(flags.results), flags.docs)
             return []
         if flags.list:
             for seed, settings in product(flags.seeds, cells(flags)):

@@ -13,7 +13,6 @@ import deeponet_attention as da
 PAIRS = [(pde, loss) for loss in ("data", "physics") for pde in da.BENCHMARKS]
 DEPTHS = 1, 2, 4, 8
 MODELS = [(v, 1) for v in da.VARIANTS] + [(2, depth) for depth in DEPTHS[1:]]  # (variant, depth)
-OPTIMISERS = "adam", "muon", "gauss-newton"
 
 DRAWS = 2000
 SEED_NOISE = 1.4  # most seeds differ by about 20% either way, which fewer than three can't show

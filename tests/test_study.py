@@ -101,7 +101,7 @@ def test_the_times_survive_a_cell_that_fails(tmp_path, monkeypatch, capsys):
     assert [r["settings"]["variant"] for r in records] == [1, 2, 3]
     assert all(min(*r["step_ms"], r["inference_ms"]) > 0 for r in records)
     monkeypatch.undo()
-    assert "| `burgers` | data | " in report.paper_preset_tables(records)["table5, paper"]
+    assert "| `burgers` | data | " in report.study_tables(records)["table5, paper"]
 
 
 def test_a_prepared_cell_finds_its_steps_compiled(tmp_path, monkeypatch):
@@ -193,9 +193,11 @@ def test_each_optimiser_has_tables_of_its_own():
     alone = report.study_tables(muon)
     finish = [made_up(0.777, pde="dr", variant=1)]
     mixed = report.study_tables(muon + finish)
-    assert "**holds**: 5.00 to 10.00 (18 for) |" in mixed["claims, muon"]
-    assert "**cannot be told**: – (18 not run) |" in mixed["claims, gauss-newton"]
-    assert alone.items() <= mixed.items() and report.error(finish) in mixed["table3, gauss-newton"]
+    checks = [check for check in verdicts.study_checks(muon) if check.claim == 1]
+    assert "All 18 comparisons agree. The ratios run from 5 to 10." in report.judgement(checks)
+    assert "Holds" not in mixed["claims"]  # Muon alone is neither of its two columns
+    assert alone["table3, muon"] == mixed["table3, muon"]
+    assert report.error(finish) in mixed["table3, gauss-newton"]
     page = "<!-- table3, muon -->\nkept\n<!-- end -->"
     assert report.fill(page, report.study_tables(finish)) == page
 
@@ -210,39 +212,19 @@ def test_a_report_keeps_the_tables_that_it_has_no_records_for(tmp_path):
     assert (tmp_path / "results.md").read_text() == page
 
 
-def test_a_rehearsal_cuts_only_the_batch_and_the_steps():
-    whole, cut = (study.cells(study.parse(["--preset", "paper", *f])) for f in ([], ["--rehearse"]))
-    for a, b in zip(whole, cut, strict=True):
-        a, b = asdict(da.configure(**a)), asdict(da.configure(**b))
-        assert {k for k in a if a[k] != b[k]} == {"functions", "points", "steps"}
-    assert study.main(["--rehearse", "--list"]) == 2
-
-
-def test_every_cell_of_the_paper_preset_learned_in_rehearsal():
-    runs = study.find(RECORDS, part="rehearsal", seed=0)
-    cells = study.cells(study.parse(["--preset", "paper", "--rehearse"]))
-    assert len(runs) == len(cells) and all(run["settings"] in cells for run in runs)
-    for run in runs:
-        assert run["error_mean"] < run["mean_solution_error"] / 2
-        assert run["losses"] == sorted(run["losses"], reverse=True)
-
-
-def test_whole_cells_are_set_beside_the_papers_figures_and_change_no_other_table(tmp_path, capsys):
-    runs = [made_up(e, variant=v, preset="paper") for v, e in [(1, 9e-3), (2, 3e-3)]]
-    jobs.write(tmp_path / "r.json", [r | dict(device="A card", train_seconds=50) for r in runs])
-    others = "<!-- table3 -->\nkept\n<!-- end -->\n<!-- rehearsal -->\nkept\n<!-- end -->\n"
-    (tmp_path / "results.md").write_text(others + "<!-- whole -->\n<!-- end -->\n")
-    flags = ["--results", str(tmp_path / "r.json"), "--docs", str(tmp_path)]
-    assert study.main(["--report", "--preset", "paper", *flags]) == 0
-    page = (tmp_path / "results.md").read_text("utf-8")
-    assert page.startswith(others)
-    assert "e-3 (1) | 3.4e-3, derived | 3.00 (2.14 to 4.20) | 50 s, A card |" in page
-    assert "variant 1 ÷ 2 | 3.00" in capsys.readouterr().out
+def test_the_papers_method_has_its_own_verdicts_and_stands_beside_the_papers_errors():
+    runs = [made_up(e, variant=v, preset="paper-small") for v, e in [(1, 9e-3), (2, 3e-3)]]
+    tables = report.study_tables([*runs, made_up(5e-4, preset="paper")])
+    assert "| 3.4e-3, derived | 3.0e-3 (1) | 5.0e-4 (1) | – |" in tables["quoted"]
+    first_claim = tables["claims"].splitlines()[2]
+    assert "1 for, 17 not run. The ratios run from 3 to 3. | **Cannot be told.** Not" in first_claim
+    assert "variant 1 ÷ 2 | 3.00" in tables["checks, paper-small"]
+    with pytest.raises(ValueError, match="not the paper's"):
+        report.check_study([made_up(1e-3, preset="paper-small", optimizer="muon")])
 
 
 def test_the_docs_show_the_recorded_results_of_todays_presets():
-    tables = report.study_tables(study.find(RECORDS, preset="cpu"))
-    tables |= report.paper_preset_tables(study.find(RECORDS, preset="paper"))
+    tables = report.study_tables(RECORDS)
     tables |= report.benchmark_tables(read(study.HERE / "benchmark.json"))
     readme, results = (
         (study.HERE.parent / name).read_text("utf-8") for name in ("README.md", "docs/results.md")
