@@ -102,13 +102,18 @@ def dot_product(b: Array, tau: Array, bias: Array) -> Array:  # (p,), (p,), (c_u
     return jnp.array([group.sum() for group in groups]) + bias
 
 
-def init_deeponet(key: Array, m: int, d: int, width: int, layers: int = 3) -> Params:
+def init_deeponet(
+    key: Array, m: int, d: int, width: int, layers: int = 3, c_a: int = 1, c_u: int = 1
+) -> Params:
     keys = jax.random.split(key)
-    branch = init_mlp(keys[1], [m] + [width] * layers)
-    return {"trunk": init_trunk(keys[0], d, width, layers), "branch": branch, "bias": jnp.zeros(1)}
+    return {
+        "trunk": init_trunk(keys[0], d, width, layers),
+        "branch": init_mlp(keys[1], [m * c_a] + [width] * layers),
+        "bias": jnp.zeros(c_u),
+    }
 
 
-def deeponet(params: Params, a: Array, x: Array) -> Array:  # (m, 1), (d,) -> (1,)
+def deeponet(params: Params, a: Array, x: Array) -> Array:  # (m, c_a), (d,) -> (c_u,)
     """Variant 1, whole."""
     b = mlp(params["branch"], a.ravel())
     return dot_product(b, trunk(params["trunk"], x), params["bias"])
@@ -190,6 +195,7 @@ def positional_encoding(x: Array, width: int, encoding: Encoding) -> Array:
     """γ(x): (d,) in the unit box -> (width,). Each coordinate has its own group of channels."""
     if width < 2 * len(encoding):
         raise ValueError(f"the width must be at least {2 * len(encoding)} to hold this encoding")
+    x = jnp.asarray(x)
     gamma = jnp.zeros(0, x.dtype)
     for coordinate, (kind, number) in zip(x, encoding, strict=False):  # no t? Its group stays 0
         omega = frequencies(kind, number, width // (2 * len(encoding))).astype(x.dtype)
@@ -278,9 +284,11 @@ def read_out(params: Params, z: Array) -> Array:  # (p,) -> (c_u,)
     return mlp(params["readout"], z)
 
 
-def init_attention_deeponet(key: Array, d: int, width: int, depth: int = 1) -> Params:
+def init_attention_deeponet(
+    key: Array, d: int, width: int, depth: int = 1, c_a: int = 1, c_u: int = 1
+) -> Params:
     keys = jax.random.split(key, 4 + depth)
-    params = init_tokens(keys[0], keys[1], 1, width) | init_read_out(keys[2], width, 1)
+    params = init_tokens(keys[0], keys[1], c_a, width) | init_read_out(keys[2], width, c_u)
     params["trunk"] = init_trunk(keys[3], d, width, layers=3)
     params["cross"] = init_cross_attention(keys[4:], width)
     return params
@@ -289,7 +297,7 @@ def init_attention_deeponet(key: Array, d: int, width: int, depth: int = 1) -> P
 def attention_deeponet(
     params: Params, a: Array, x: Array, sensors: Array, heads: int = 2, encoding: Any = None
 ) -> Array:
-    """Variant 2, whole: (m, 1) readings at (m, ·) sensors, and a point (d,) -> (1,)."""
+    """Variant 2, whole: (m, c_a) readings at (m, ·) sensors, and a point (d,) -> (c_u,)."""
     if encoding is None:
         encoding = (("waves", 3),) * max(len(x), sensors.shape[1])
     tau = trunk(params["trunk"], x)
@@ -446,7 +454,7 @@ class Problem:
     residual: Mismatch | None = None  # the PDE, as in section 7; for the physics loss only
     conditions: Mapping[str, Mismatch] = field(default_factory=dict)  # initial, boundary, ...
 
-    # Skip the rest on a first reading. docs/usage.md has those for a problem of your own.
+    # Skip the rest on a first reading. docs/own-pde.md has those for a problem of your own.
     constrain: Callable | None = None  # (output, a, point) -> u: builds a condition in exactly
     output_scale: Any = 1.0  # u's rough size, since the physics loss has no solutions to measure
     readout_norm: bool = True  # an LN before the last MLP
@@ -1261,15 +1269,18 @@ def descend_instead(state: State, data: Data, key: Array, stop: int) -> tuple[St
 # 11. Presets, and the command -----------------------------------------------------------------
 #
 # A *preset* is a named set of values for `Config`. "cpu" is our default, sized for minutes on two
-# cores. "paper" is the paper's method, sized for a GPU. Each line below gives only what differs
-# from `Config`, or from the lines before it. None depends on the variant, because the variants
-# are to be compared on equal terms.
+# cores. "paper" is the paper's method, sized for a GPU, and "paper-small" the same for a CPU. Each
+# line below gives only what differs from `Config`, or from the lines before it. None depends on
+# the variant, because the variants are to be compared on equal terms.
 
+PAPER: dict[str, Any] = dict(  # its method, at any size
+    layers=6, encoding="aligned", placement="both", init="balanced", optimizer="adam"
+)
 PRESETS: dict[str, dict[str, Any]] = {
     "cpu": {},
-    "paper": dict(width=128, layers=6, encoding="aligned", placement="both", init="balanced",
-                  optimizer="adam", learning_rate=1e-3, functions=64, points=128, steps=100_000),
-}  # fmt: skip
+    "paper-small": dict(PAPER, width=64, learning_rate=2e-3, functions=16, points=64, steps=20_000),
+    "paper": dict(PAPER, width=128, learning_rate=1e-3, functions=64, points=128, steps=100_000),
+}
 FINISH_BUDGETS: dict[tuple, dict[str, Any]] = {  # the cpu preset, with its Gauss–Newton finish
     ("cpu", "dr", "physics"): dict(heads=2, points=16, steps=3500, learning_rate=4e-3,
                                    finish_share=0.16, finish_functions=32, finish_points=8,
@@ -1297,6 +1308,11 @@ BUDGETS: dict[tuple, dict[str, Any]] = {  # otherwise
     ("cpu", "poisson"): dict(functions=2, learning_rate=5e-3),
     ("cpu", "poisson", "data"): dict(points=192, steps=10_000),
     ("cpu", "poisson", "physics"): dict(heads=4, max_cycles=1, steps=11_000),
+    ("paper-small", "dr", "physics"): dict(points=32),
+    ("paper-small", "burgers"): dict(train_functions=2000),
+    ("paper-small", "burgers", "physics"): dict(points=32),
+    ("paper-small", "poisson"): dict(functions=4, steps=10_000),
+    ("paper-small", "poisson", "physics"): dict(points=32, max_cycles=16),
     ("paper", "burgers"): dict(train_functions=2000),
     ("paper", "poisson"): dict(functions=32, points=256),
     ("paper", "poisson", "physics"): dict(max_cycles=16),
