@@ -98,7 +98,6 @@ class Support:
                 if not job.start:
                     model = replace(model, params=method.init_params(init_key, job.config, problem))
                 state = saved.resumed(method, model) if saved else method.first_state(model)
-            progress.show_terms(method, model, job.data)
             model = progress.follow(method, state, job.data, key, record, save, int(every)).model
             result = job.result(record, scores.score(method, model, job.test))
         return replace(job.model, params=model.params), result

@@ -8,7 +8,6 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -58,14 +57,6 @@ def _check_finite(history: History, start: int, stop: int, model: Model | None) 
     advice = "look for a log, root or division that is undefined for some u"
     advice = advice if at == 1 else f"lower --learning-rate, or {advice}"
     raise Diverged(f"{what} is not finite at step {at}: {advice}")
-
-
-def show_terms(method: Method, model: Model, data: Data) -> None:
-    """A mismatch that broadcasts by mistake shows here, as more numbers than were meant."""
-    if model.config.loss != "data":
-        key, first = jax.random.key(0), jnp.int32(0)
-        terms = jax.eval_shape(lambda: method.mismatches(model, data, first, key, 1))
-        say("; ".join(f"{name}: size {r.size} at each point" for name, r in terms.items()))
 
 
 def _finish_record(memory: Finish) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from jax.flatten_util import ravel_pytree
 from solvers import Refusal
 
 from . import units
+from .console import say
 from .fingerprints import in_float64
 from .method import Method
 
@@ -43,12 +44,15 @@ def check(method: Method, model: Model, inputs: np.ndarray) -> None:
         trial.check_scale(constrain)
     if model.config.loss == "data" or problem.residual is None:
         return
-    terms = {f"the condition {name!r}": each for name, each in problem.conditions.items()}
-    for name, condition in terms.items():
-        trial.result(name, condition)
-    trial.check_bounded(problem.residual, trial.result("the residual", problem.residual))
+    terms = {"the residual": problem.residual}
+    terms |= {f"the condition {name!r}": each for name, each in problem.conditions.items()}
+    results = [trial.result(name, mismatch) for name, mismatch in terms.items()]
+    trial.check_bounded(problem.residual, results[0])
     if constrain:
-        trial.check_smooth(constrain, {"the residual": problem.residual} | terms)
+        trial.check_smooth(constrain, terms)
+    # A mismatch that broadcasts by mistake shows here, as more numbers than were meant.
+    sizes = zip(["residual", *problem.conditions], results, strict=True)
+    say("; ".join(f"{name}: size {r.shape[-1]} at each point" for name, r in sizes))
 
 
 def _numbers(name: str, result: object) -> Array:
