@@ -1,12 +1,12 @@
 """Accuracy, time and memory of the cpu preset, and of DeepXDE beside it.
 
-    python experiments/benchmark.py presets long departures labels steps scaling
+    python experiments/benchmark.py presets long labels steps scaling
     python experiments/benchmark.py search peer --peer-python PATH
     python experiments/benchmark.py report
 
 Each measurement runs in a new process, whose peak resident size is its memory. Results go into
-benchmark.json as they arrive, and those already there are skipped. Except for `long`, `departures`
-and `labels`, leave the machine idle.
+benchmark.json as they arrive, and those already there are skipped. Except for `long` and `labels`,
+leave the machine idle.
 """
 
 import argparse
@@ -38,12 +38,6 @@ LONG: list[Record] = [
     dict(pde="dr", layers=4, heads=4, functions=16, points=32, steps=410_000)
     | dict(learning_rate=0.0015, optimizer="muon"),
 ]
-DEPARTURES: list[Record] = [
-    dict(pde="dr", encoding="paper", optimizer="muon"),
-    dict(pde="dr", optimizer="adam"),
-    dict(pde="burgers", loss="physics", steps=10_000, condition_weight=1, optimizer="muon"),
-    dict(pde="burgers", loss="physics", steps=10_000, optimizer="muon"),
-]
 LABELS: list[Record] = [  # 20 solutions beside the physics loss, and alone
     dict(pde="burgers", loss="both", labelled=20),
     dict(pde="burgers", loss="data", train_functions=20),
@@ -64,8 +58,6 @@ def plan(part: str, done: Callable[[], list[Record]]) -> Iterator[Measurement]:
         yield from (("million_points", dict(pde=pde)) for pde in ("dr", "poisson"))
     if part == "long":
         yield from (("resumable", settings) for settings in LONG)
-    if part == "departures":
-        yield from (("training", settings) for settings in DEPARTURES)
     if part == "labels":
         yield from (("resumable", settings | dict(seeds=3)) for settings in LABELS)
     if part == "search":  # DeepXDE's, on the validation functions

@@ -221,6 +221,10 @@ def claims_table(records: list[Record]) -> str:
     return table("Claim | The paper says | By the paper's method | By our default", rows)
 
 
+def mean_of_seeds(runs: list[Record]) -> str:
+    return f"{short(mean(runs), 1)} ({len(runs)})" if runs else "–"
+
+
 def quoted_table(records: list[Record]) -> str:
     """The paper's known errors, beside those of each preset."""
     presets = [find(records, preset=name, optimizer="adam") for name in ("paper-small", "paper")]
@@ -228,14 +232,24 @@ def quoted_table(records: list[Record]) -> str:
     rows = []
     for (loss, variant, depth), quoted in QUOTED.items():
         runs = [cell(own, "dr", loss, variant, depth) for own in presets]
-        ours = [f"{short(mean(each), 1)} ({len(each)})" if each else "–" for each in runs]
-        rows.append([loss, variant, depth, quoted, *ours])
+        rows.append([loss, variant, depth, quoted, *map(mean_of_seeds, runs)])
     return table("Loss | Variant | Depth | The paper | `paper-small` | `paper` | Our default", rows)
+
+
+def departures_table(records: list[Record]) -> str:
+    rows = []
+    for change, (part, settings) in verdicts.DEPARTURES.items():
+        config = da.configure(**settings)
+        own = find(records, preset=config.preset, optimizer=config.optimizer)
+        runs = [cell(own, "dr", "data", *model, part) for model in verdicts.FOLLOWED]
+        rows.append([change, *map(mean_of_seeds, runs), interval(error_ratio(runs[1], runs[2]))])
+    return table("Method | Variant 1 | Variant 2 | 2, depth 4 | Depth 1 ÷ depth 4", rows)
 
 
 def study_tables(records: list[Record]) -> dict[str, str]:
     tables = control_tables(find(records, preset="cpu"))
     tables |= {"claims": claims_table(records), "quoted": quoted_table(records)}
+    tables["departures"] = departures_table(records) if find(records, part="departures") else ""
     methods: dict[str, list[Record]] = {}
     for run in find(records, part="cells") + find(records, part="times"):
         preset, optimizer = run["config"]["preset"], run["config"]["optimizer"]
@@ -265,7 +279,7 @@ def write_study(records: list[Record], docs: Path) -> None:
 
 # The benchmark --------------------------------------------------------------------------------
 
-UNTIMED = "long", "departures", "labels"  # these parts may share the machine
+UNTIMED = "long", "labels"  # these parts may share the machine
 MEASURED = dict(error_mean="Error", train_seconds="Training (s)", compile_seconds="Compiling (s)")
 MEASURED |= dict(step_ms="A step (ms)", inference_ms="Inference (ms)", peak_gb="Peak memory (GB)")
 MEASURED |= dict(seconds="Time (s)", ratio="Ratio")

@@ -5,6 +5,7 @@ python experiments/study.py --minutes 60      the same, but stop in time: for a 
 python experiments/study.py --list            print those commands, to run them elsewhere
 python experiments/study.py --times           time each cell briefly, on an idle machine
 python experiments/study.py --controls        a tuned variant 1, other widths, and other inputs
+python experiments/study.py --departures      from the paper's method to ours, a change at a time
 python experiments/study.py --report          write the tables, verdicts and figures
 """
 
@@ -33,7 +34,7 @@ import jobs
 import numpy as np
 import report
 from jobs import Job, Record, find, read, scores
-from verdicts import DEPTHS, MODELS, PAIRS
+from verdicts import DEPARTURES, DEPTHS, FOLLOWED, MODELS, PAIRS
 
 import deeponet_attention as da
 from deeponet_support import host
@@ -189,6 +190,13 @@ def control_jobs(flags: argparse.Namespace) -> Iterator[Job]:
             yield named("beyond", model, seed), partial(beyond, model, seed, flags.out)
 
 
+def departure_jobs(flags: argparse.Namespace) -> Iterator[Job]:
+    for seed, (part, settings), cell in product(flags.seeds, DEPARTURES.values(), cells(flags)):
+        model = cell["variant"], cell["depth"]
+        if (cell["pde"], cell["loss"]) == ("dr", "data") and model in FOLLOWED:
+            yield trained(part, cell | settings, seed, flags.out)
+
+
 def plan(flags: argparse.Namespace) -> Iterator[Job]:
     if flags.times:
         # A problem's cells compile at once if there are cores for it, and else one loss's.
@@ -200,6 +208,8 @@ def plan(flags: argparse.Namespace) -> Iterator[Job]:
             yield from timing_jobs(rivals, flags.results)
     elif flags.controls:
         yield from control_jobs(flags)
+    elif flags.departures:
+        yield from departure_jobs(flags)
     else:
         deadline = None if flags.minutes is None else time.monotonic() + 60 * flags.minutes
         names = [named("cells", cell, seed) for seed, cell in product(flags.seeds, cells(flags))]
@@ -215,7 +225,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     modes, add = parser.add_mutually_exclusive_group(), parser.add_argument
-    for mode in "list", "times", "controls", "report":
+    for mode in "list", "times", "controls", "departures", "report":
         modes.add_argument(f"--{mode}", action="store_true")
     modes.add_argument("--minutes", type=float, help="stop training after this long")
     filters: Record = dict(pde=da.BENCHMARKS, variant=da.VARIANTS, depth=DEPTHS)
@@ -240,8 +250,12 @@ def main(argv: list[str] | None = None) -> int:
     def work() -> list[str]:
         if not cells(flags):
             raise Refusal("no cell fits: depths above 1 belong to --pde dr --variant 2")
-        if flags.controls and (flags.preset != "cpu" or flags.steps or flags.optimizer):
-            raise Refusal("--controls is about the default: drop --preset, --steps, --optimizer")
+        changed = flags.preset != "cpu" or flags.steps or flags.optimizer
+        if changed and (flags.controls or flags.departures):
+            mode = "--controls" if flags.controls else "--departures"
+            raise Refusal(f"{mode} is about the default: drop --preset, --steps, --optimizer")
+        if flags.departures and not list(plan(flags)):
+            raise Refusal("--departures follows variants 1 and 2 on dr with data: drop the filters")
         if flags.controls and (2 not in flags.variant or 1 not in flags.depth):
             raise Refusal("--controls needs variant 2 at depth 1: drop --variant and --depth")
         if flags.minutes is not None and not 0 < flags.minutes <= 10**6:

@@ -14,6 +14,17 @@ PAIRS = [(pde, loss) for loss in ("data", "physics") for pde in da.BENCHMARKS]
 DEPTHS = 1, 2, 4, 8
 MODELS = [(v, 1) for v in da.VARIANTS] + [(2, depth) for depth in DEPTHS[1:]]  # (variant, depth)
 
+# From the paper's method to our default. Each line has the part of the records, and its settings.
+OUR_ENCODINGS = dict(preset="paper-small", encoding="tuned", placement="after", init="plain")
+DEPARTURES = {
+    "The paper's method": ("cells", dict(preset="paper-small")),
+    "Then our encodings": ("departures", OUR_ENCODINGS),
+    "Then Muon": ("departures", dict(OUR_ENCODINGS, optimizer="muon")),
+    "Then our smaller size": ("cells", dict(preset="cpu", optimizer="muon")),
+    "Then the finish: our default": ("cells", dict(preset="cpu")),
+}
+FOLLOWED = (1, 1), (2, 1), (2, 4)  # the models that take those steps, on dr with data
+
 DRAWS = 2000
 SEED_NOISE = 1.4  # most seeds differ by about 20% either way, which fewer than three can't show
 NEAR = 1.5  # a quoted size counts as reproduced within this factor

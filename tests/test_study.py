@@ -5,6 +5,7 @@ import re
 import shlex
 import time
 from dataclasses import asdict
+from itertools import pairwise
 from pathlib import Path
 
 import jax
@@ -221,6 +222,26 @@ def test_the_papers_method_has_its_own_verdicts_and_stands_beside_the_papers_err
     assert "variant 1 ÷ 2 | 3.00" in tables["checks, paper-small"]
     with pytest.raises(ValueError, match="not the paper's"):
         report.check_study([made_up(1e-3, preset="paper-small", optimizer="muon")])
+
+
+def test_the_departures_lead_from_the_papers_method_to_the_default():
+    names = [name for name, _ in study.plan(study.parse(["--departures"]))]
+    configs = [name["config"] for name in names[1::3]]  # those of variant 2 at depth 1
+    assert configs[0] == asdict(da.configure(preset="paper-small"))
+    assert configs[-1] == asdict(da.configure())
+    changed = [{k for k in a if a[k] != b[k]} for a, b in pairwise(configs)]
+    assert changed[:2] == [{"encoding", "placement", "init"}, {"optimizer"}]
+
+    runs = [made_up(i + 1, name["part"], **name["settings"]) for i, name in enumerate(names)]
+    rows = report.study_tables(runs)["departures"].splitlines()[2:]
+    shown = [float(x) for row in rows for x in re.findall(r"(\S+) \(1\)", row)]
+    assert shown == pytest.approx(range(1, 16), rel=0.05)
+
+
+@pytest.mark.parametrize("flags", ["--preset paper", "--steps 5", "--pde burgers", "--depth 8"])
+def test_the_departures_refuse_flags_that_would_change_or_empty_them(flags, tmp_path, capsys):
+    assert study.main(["--departures", *flags.split(), "--out", str(tmp_path)]) == 2
+    assert "--departures" in capsys.readouterr().err
 
 
 def test_the_docs_show_the_recorded_results_of_todays_presets():
