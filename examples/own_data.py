@@ -3,7 +3,7 @@
     python examples/own_data.py data.npz --variant 1 2 --seeds 0 1 2 --out runs/mine
     python examples/own_data.py new.npz --predict runs/mine/variant2/seed0.npz --out runs/new
 
-docs/usage.md describes the files that it reads and writes.
+docs/own-data.md describes the files that it reads and writes.
 """
 
 import argparse
@@ -323,7 +323,7 @@ def parser() -> argparse.ArgumentParser:
     fixed = "pde", "variant", "train_functions", "condition_weight", "labelled", "boundary"
     about = "Train on your own data, or apply a saved model."
     parser = da.make_parser(about, fixed)
-    parser.epilog = "docs/usage.md gives the defaults, and the layouts of the files."
+    parser.epilog = "docs/own-data.md gives the defaults, and the layouts of the files."
     parser.set_defaults(out=Path("runs/own-data"), checkpoint_every=1000, start=None)
     add = parser.add_argument
     add("files", nargs="+", type=Path, metavar="FILE", help=".npz, .mat, or a folder of CSV tables")

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import deeponet_attention as da
-from test_deeponet_attention import ROOT, rng, same_parameters, untrained
+from test_deeponet_attention import ROOT, distance, rng, same_parameters, untrained
 
 PAGE = (ROOT / "docs/usage.md").read_text("utf-8").partition("## Copy a piece")[2]
-HEADER, LOOP, FINISH = re.findall(r"```python\n(.*?)```", PAGE, re.S)
+HEADER, LOOP, FINISH, PHYSICS = re.findall(r"```python\n(.*?)```", PAGE, re.S)
 
 
 def lifted(*rows):
@@ -28,7 +28,7 @@ def lifted(*rows):
     return module, len(code)
 
 
-@pytest.mark.parametrize("variant, lines", [(1, 28), (2, 115)])
+@pytest.mark.parametrize("variant, lines", [(1, 33), (2, 115)])
 def test_a_variant_lifts_out_into_an_empty_module_and_trains_there(variant, lines):
     module, size = lifted(f"Variant {variant}")
     assert size <= lines and not module.keys() & {"Config", "Problem"}
@@ -101,3 +101,23 @@ def test_the_pages_loop_trains_and_its_finish_gains_much():
     exec(FINISH, module)
     after = module["loss"](module["params"], module["inputs"], module["values"])
     assert before < 3e-3 and after < before / 5
+
+
+def test_the_pages_physics_loop_learns_to_integrate():
+    module, _ = lifted("Variant 2", "The two losses", "The optimiser")
+    exec(PHYSICS, module)
+    x, k = module["x"], np.array([1, 3, 5])
+    u = partial(da.attention_deeponet, module["params"], module["inputs"][0], sensors=x)
+    exact = (module["c"][0] * np.sin(k * x) / k).sum(axis=1, keepdims=True)
+    assert distance(jax.jit(jax.vmap(u))(x), exact) < 0.1
+
+
+def test_the_whole_models_take_any_channels():
+    key, a, x = jax.random.key(0), np.ones((5, 2)), np.ones(1)
+
+    def both():
+        classical = da.init_deeponet(key, m=5, d=1, width=6, c_a=2, c_u=3)
+        attentive = da.init_attention_deeponet(key, d=1, width=6, c_a=2, c_u=3)
+        return da.deeponet(classical, a, x), da.attention_deeponet(attentive, a, x, da.unit_grid(5))
+
+    assert [u.shape for u in jax.eval_shape(both)] == [(3,), (3,)]

@@ -78,20 +78,8 @@ def test_the_attention_that_we_teach_is_the_one_that_trains(monkeypatch):
     assert not da.attention(q, q, q, heads=2).any()
 
 
-DISTANCE_BIAS = [
-    ("v: Array) -> Array:  # (n, d_k)", "v: Array, bias=0.0) -> Array:  # (n, d_k)"),
-    ("@ k.T  # (n, m)", "@ k.T + bias"),
-    ("keys[6:], p)\n", 'keys[6:], p)\n        params["decay"] = jnp.ones(())\n'),
-    (
-        '    z = cross_attention(params["cross"], z, context, config.heads, model.head)',
-        '    bias = -params["decay"] * (unit_sensors(model)[:, 0] - x[0]) ** 2\n'
-        '    z = cross_attention(params["cross"], z, context, 2, partial(model.head, bias=bias))',
-    ),
-]
-
-
-def test_a_head_takes_a_learned_weight_and_the_sensors_with_no_edit_to_the_finish(edited):
-    module = edited(replaced(*DISTANCE_BIAS))
+def test_exercise_a_bias_for_distance_is_learned_with_no_edit_to_the_finish(edited):
+    module = edited(applied(EXERCISES[3]))
     config = module.configure(**SHORT, finish_share=0.5, finish_functions=32)
     job = jobs.plan(module, config, smooth_task(module))
     loop = module.train(module.first_state(job.model), job.data, jax.random.key(0))
@@ -123,7 +111,7 @@ def test_the_readmes_exercises_apply_and_change_the_loss_that_trains(words, edit
         data = module.standardised(model, data)
         return jax.jit(module.batch_loss)(model, data, jax.random.key(0))[0]
 
-    assert re.findall(r"^\| (In `.*?) \|", README, re.M) == list(README_EXERCISES)
+    assert re.findall(r"^\d\. (In `.*?), and run", README, re.M) == list(README_EXERCISES)
     old, new = README_EXERCISES[words]
     assert old in inspect.getsource(getattr(da, words.split("`")[1]))
     assert abs(loss(edited(replaced((old, new)))) / loss(da) - 1) > 1e-3

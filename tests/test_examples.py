@@ -1,14 +1,16 @@
-"""The examples, and every snippet in docs/usage.md."""
+"""The examples, and every snippet in the docs."""
 
 import json
 import re
 import shlex
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 import cole_hopf
 import jax
 import jax.numpy as jnp
+import matplotlib.pyplot as plt
 import numpy as np
 import own_data
 import own_pde
@@ -203,8 +205,8 @@ def test_own_pde_states_the_wave_equation_and_builds_its_ends_in(tmp_path):
     assert same_parameters(da.load(path, task.problem), model)
 
 
-def test_every_snippet_in_the_usage_page_runs(tmp_path, monkeypatch, capsys):
-    """In order, in one folder, as a reader would; only with smaller and shorter runs."""
+@pytest.fixture
+def small_runs(monkeypatch):
     configure = da.configure
     small = dict(steps=3, width=8, heads=1, layers=1, optimizer="adam")
 
@@ -214,14 +216,40 @@ def test_every_snippet_in_the_usage_page_runs(tmp_path, monkeypatch, capsys):
 
     monkeypatch.setattr(da, "configure", smaller)
     data_set = da.data_set
-    monkeypatch.setattr(
-        da, "data_set", lambda pde, k, n, solved=True: data_set(pde, k, min(n, 20), solved)
-    )
+
+    def fewer(pde, stream, count, solved=True):
+        return data_set(pde, stream, min(count, 20), solved)
+
+    monkeypatch.setattr(da, "data_set", fewer)
+
+
+def test_every_cell_of_the_tour_runs_and_was_saved_with_its_outputs(small_runs, monkeypatch):
+    path = ROOT / "examples/tour.ipynb"
+    cells = [cell for cell in json.loads(path.read_bytes())["cells"] if cell["cell_type"] == "code"]
+    assert path.stat().st_size < 500_000
+    assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
+    kinds = {output["output_type"] for cell in cells for output in cell["outputs"]}
+    assert "display_data" in kinds and "error" not in kinds
+
+    monkeypatch.chdir(path.parent)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    plt.switch_backend("agg")
+    monkeypatch.setattr(plt, "show", plt.close)
+    names, one_head = {"display": lambda figure: None}, da.one_head
+    for cell in cells:
+        exec("".join(cell["source"]), names)
+    assert np.allclose(names["by_hand"], da.one_head(names["q"], names["k"], names["v"]))
+    assert da.one_head is one_head and names["mine"].head is names["sigmoid_head"]
+
+
+def test_every_snippet_in_the_manual_runs(small_runs, tmp_path, monkeypatch, capsys):
+    """In order, in one folder, as a reader would; only with smaller and shorter runs."""
     monkeypatch.chdir(tmp_path)
     programs = {"deeponet_attention.py": da.main, "examples/own_data.py": own_data.main}
     programs["examples/own_pde.py"] = lambda _: own_pde.main()
     names = {}
     page = (ROOT / "docs/usage.md").read_text("utf-8").partition("## Copy a piece")[0]
+    page += "".join((ROOT / f"docs/own-{name}.md").read_text("utf-8") for name in ("data", "pde"))
     snippets = re.findall(r"```(\w+)\n(.*?)```", page, re.S)
     assert {language for language, _ in snippets} == {"python", "sh", "csv"}
     for language, text in snippets:
