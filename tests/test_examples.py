@@ -212,6 +212,8 @@ def small_runs(monkeypatch):
 
     def smaller(**settings):
         kept = {k: x for k, x in settings.items() if not k.startswith(("finish", "damping"))}
+        if "train_functions" in kept:
+            kept["train_functions"] = 20  # as many as `fewer` makes
         return configure(**kept | small)
 
     monkeypatch.setattr(da, "configure", smaller)
@@ -235,7 +237,7 @@ def test_every_cell_of_the_tour_runs_and_was_saved_with_its_outputs(small_runs, 
     monkeypatch.setattr(sys, "path", list(sys.path))
     plt.switch_backend("agg")
     monkeypatch.setattr(plt, "show", plt.close)
-    names, one_head = {"display": lambda figure: None}, da.one_head
+    names, one_head = {}, da.one_head
     for cell in cells:
         exec("".join(cell["source"]), names)
     assert np.allclose(names["by_hand"], da.one_head(names["q"], names["k"], names["v"]))
