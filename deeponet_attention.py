@@ -717,11 +717,11 @@ def diffusion_reaction(config: Config) -> Problem:
 
     u_t = D u_xx + k u² + f(x),  with u = 0 at t = 0, x = 0 and x = 1.
     """
-    # The solver takes f to be a spline between the sensors. The residual must see the same f.
-    spline = solvers.spline_matrix(100, np.linspace(0, 1, 16 * 99 + 1))  # to a 16× finer grid
 
     def residual(field: Field, a: Array, point: Array) -> Array:
         u, (_, u_t), (u_xx, _) = derivatives(field, point)
+        # The solver takes f to be a spline between the sensors. The residual must see the same f.
+        spline = solvers.spline_matrix(100, np.linspace(0, 1, 16 * 99 + 1))  # to a 16× finer grid
         f = interpolate(jnp.dot(spline, a[:, 0]), point[:1])
         return u_t - DIFFUSION * u_xx - REACTION * u**2 - f
 

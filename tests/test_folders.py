@@ -8,6 +8,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import tracemalloc
 from functools import cache
 from pathlib import Path
 
@@ -300,6 +301,17 @@ def test_runs_loads_and_predictions_leave_no_compiled_programs_behind(tmp_path):
         gc.collect()
         counts.append(len(jax.devices()[0].client.live_executables()))
     assert counts[3] <= counts[1]
+
+
+@pytest.mark.parametrize("pde", da.BENCHMARKS)
+def test_a_benchmark_problem_holds_no_large_array(pde):
+    """JAX remembers the static fields of the last few thousand models that it has seen."""
+    config = da.configure(pde=pde)
+    tracemalloc.start()
+    problems = [da.problem_for(config) for _ in range(10)]
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept / len(problems) < 100_000
 
 
 def test_a_killed_write_leaves_nothing_for_good(tmp_path):
