@@ -203,8 +203,6 @@ def judgement(checks: list[Check]) -> str:
     order = [*words.values(), "on a CPU", "not run"]
     tally = ", ".join(f"{sides[word]} {word}" for word in order if sides[word])
     tally = f"Of {len(checks)} comparisons: {tally}"
-    if sides["for"] == len(checks):
-        tally = f"All {len(checks)} comparisons agree"
     return f"{verdict} {tally}. The ratios run from {min(ratios):.2g} to {max(ratios):.2g}."
 
 

@@ -195,7 +195,7 @@ def test_each_optimiser_has_tables_of_its_own():
     finish = [made_up(0.777, pde="dr", variant=1)]
     mixed = report.study_tables(muon + finish)
     checks = [check for check in verdicts.study_checks(muon) if check.claim == 1]
-    assert "All 18 comparisons agree. The ratios run from 5 to 10." in report.judgement(checks)
+    assert "Of 18 comparisons: 18 for. The ratios run from 5 to 10." in report.judgement(checks)
     assert "Holds" not in mixed["claims"]  # Muon alone is neither of its two columns
     assert alone["table3, muon"] == mixed["table3, muon"]
     assert report.error(finish) in mixed["table3, gauss-newton"]
