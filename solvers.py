@@ -21,7 +21,7 @@ from scipy.interpolate import CubicSpline
 from scipy.linalg import cython_lapack
 
 __all__ = [
-    "Refusal",
+    "InputError",
     "one_lapack_thread",
     "random_periodic_field",
     "random_rough_field",
@@ -39,7 +39,7 @@ TOLERANCE = 1e-5
 CHUNK = 48
 
 
-class Refusal(ValueError):
+class InputError(ValueError):
     """Input that this project cannot take. The command shows it in one line, with no traceback."""
 
 
@@ -114,19 +114,19 @@ def one_lapack_thread() -> Iterator[None]:
 def _checked(name: str, values: ArrayLike, grid_axes: int, **positive: float) -> np.ndarray:
     """`values` as a float64 batch of gridded functions, or an error that says what is wrong."""
     if np.iscomplexobj(values):
-        raise Refusal(f"{name} must be real, not complex")
+        raise InputError(f"{name} must be real, not complex")
     if np.ma.is_masked(np.ma.asarray(values)):
-        raise Refusal(f"{name} has masked entries: fill them")
+        raise InputError(f"{name} has masked entries: fill them")
     array = np.asarray(values, dtype=np.float64)
     grid = array.shape[1:]
     if len(grid) != grid_axes or len(set(grid)) != 1 or grid[0] < 4 or len(array) == 0:
         shape = "(N" + ", n" * grid_axes + ")"
-        raise Refusal(f"{name} must have shape {shape}, N >= 1, n >= 4; got {array.shape}")
+        raise InputError(f"{name} must have shape {shape}, N >= 1, n >= 4; got {array.shape}")
     if not np.isfinite(array).all():
-        raise Refusal(f"{name} holds NaN or infinity")
+        raise InputError(f"{name} holds NaN or infinity")
     for coefficient, value in positive.items():
         if not 0 < value < np.inf:
-            raise Refusal(f"{coefficient} must be positive and finite; got {value}")
+            raise InputError(f"{coefficient} must be positive and finite; got {value}")
     return array
 
 
@@ -191,7 +191,7 @@ def _converged(
                 if len(pending) == 0 or hopeless:
                     break
         if len(resolutions) > 1 and len(pending) > 0:
-            raise Refusal(
+            raise InputError(
                 f"function {start + pending[0]} is not resolved to {TOLERANCE:g} at resolution "
                 f"{resolution}: it is too rough, or its solution is too steep or blows up"
             )
@@ -272,7 +272,7 @@ def solve_burgers(
     """
     u0 = _checked("u0", u0, 1, viscosity=viscosity, **{"times - 1": times - 1})
     if (np.abs(u0[:, 0] - u0[:, -1]) > TOLERANCE * np.abs(u0).max(axis=1)).any():
-        raise Refusal("u0 must be periodic and include both ends: u0[:, -1] == u0[:, 0]")
+        raise InputError("u0 must be periodic and include both ends: u0[:, -1] == u0[:, 0]")
     m = u0.shape[1] - 1
 
     def solve(u: np.ndarray, n: int) -> np.ndarray:

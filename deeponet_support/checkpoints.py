@@ -1,39 +1,38 @@
-"""Checkpoints, and what it takes to open those of every earlier format.
+"""Checkpoints, and the migrations that open those of every earlier format.
 
 A checkpoint is an .npz file: the arrays of the state by their paths, and JSON under `meta`.
 """
 
-from __future__ import annotations
-
 import glob
 import json
 import os
-from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from solvers import Refusal
+from solvers import InputError
 
-from . import checks, experience, fingerprints, settings
+from . import problems, training_range
 from .console import warn
-from .method import Method
+from .method import Config, Method
+from .problems import Model, Problem, Scale
+from .sensors import with_sensors
+from .validation import ARCHITECTURE, described
 
-if TYPE_CHECKING:
-    from deeponet_attention import Config, Model, Problem, State
-
-FORMAT = 4  # of checkpoints and of result.json
-LACKING_IN_FORMAT_1 = dict(
-    optimizer="muon", finish_share=0.2, finish_functions=32, finish_points=8, finish_rate=0.15,
-    finish_momentum=0.99, damping=1e-5, labelled=20, placement="after", boundary="soft",
-    init="plain",
+FORMAT = 5  # of checkpoints and of result.json
+PARAMS, OPTIMIZER, HISTORY = "state/model/params/", "state/optimizer/", "state/history/"
+EARLIER = dict(  # what a setting was before it had a flag
+    optimizer="muon", labelled=20, placement="after", boundary="soft", init="plain",
+    activation="gelu", trunk_input="centred", schedule="power", decay_power=2.0,
 )  # fmt: skip
+SUCCESSORS = {"gauss-newton": "muon", "balanced": "plain", "aligned": "paper"}
 
 
 def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
@@ -60,51 +59,91 @@ def write_text(path: Path, text: str) -> None:
 
 def named(tree: object, prefix: str) -> dict[str, Any]:
     name = partial(jax.tree_util.keystr, simple=True, separator="/")
-    return {f"{prefix}/{name(path)}": x for path, x in jax.tree.leaves_with_path(tree)}
+    return {prefix + name(path): x for path, x in jax.tree.leaves_with_path(tree)}
 
 
-def save(path: Path, method: Method, state: State, record: dict[str, Any]) -> None:
-    state = jax.device_get(state)
-    model = state.model
-    usual = model.experience.means_and_sizes
-    meta = {name: x for name, x in record.items() if name != "history"}
-    meta |= {
-        "format": FORMAT,
-        "config": asdict(model.config),
-        "problem": checks.described(model.problem),
-        "constrained": model.problem.constrain is not None,
-        "zero_on_the_edge": model.problem.constrain is method.zero_on_the_edge,
-        "readings": model.experience.readings.tolist(),
-        "means_and_sizes": None if np.isnan(usual).any() else usual.tolist(),
-        "whole_history": model.experience.whole,
-        "notes": model.experience.notes,
-    }
-    arrays = named(state, "state") | named(record["history"], "state/history")
-    arrays |= dict(meta=json.dumps(meta), sketches=model.experience.sketches)
-    write_atomically(path, partial(np.savez, **arrays))
+def under(prefix: str, arrays: dict[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
 
 
-def config_in(path: Path, saved: dict[str, Any], config_class: type[Config]) -> Config:
-    """The settings of a checkpoint or a result."""
-    known = {each.name for each in fields(config_class)}
-    if saved["format"] > FORMAT or not saved["config"].keys() <= known:
-        raise Refusal(f"{path} was saved by a newer release, or has a setting that we lack")
-    values = LACKING_IN_FORMAT_1 | saved["config"]
-    not_asked = {name: x for name, x in values.items() if name not in settings.ARCHITECTURE.split()}
-    return config_class(**values, from_preset=not_asked)
-
-
-def fingerprint_in(record: dict[str, Any]) -> dict[str, list[float]]:
-    """Format 2 knew a problem's code by its terms' typical sizes. Format 1 did not at all."""
-    if "sizes" in record:
-        weights, unit_free = record["weighting"]
-        return fingerprints.of_terms(record["sizes"], weights, unit_free, record["config"]["loss"])
-    return record.get("fingerprint", {})
+def nested(arrays: dict[str, Any]) -> Any:
+    """Dicts and lists again, from `named` arrays."""
+    parts = dict.fromkeys(name.partition("/")[0] for name in arrays)
+    found = {k: jnp.asarray(arrays[k]) if k in arrays else nested(under(f"{k}/", arrays)) for k in parts}
+    return [found[str(i)] for i in range(len(found))] if "0" in found else found
 
 
 def nested_tuples(x: object) -> Any:
     """Scales and units as they were, before JSON made lists of them."""
     return tuple(map(nested_tuples, x)) if isinstance(x, list) else x
+
+
+def outputs(predict: Callable, model: Model) -> np.ndarray:
+    """A few standardised predictions, by which `load` knows that the code still fits."""
+    draw, problem = np.random.RandomState(0), model.problem
+    a = model.a_scale.restore(0.3 * draw.normal(size=(len(problem.sensors), problem.input_channels)))
+    x = model.x_scale.restore(draw.uniform(size=(16, problem.box.shape[1])))
+    return np.nan_to_num(model.u_scale.standardise(predict(model, a, x)), posinf=0, neginf=0)
+
+
+def save(path: Path, predict: Callable, model: Model, record: dict, state: dict) -> None:
+    """`record` and `state` are a run's facts and arrays, beside the model."""
+    meta = {"moved_to": model.problem.sensors.tolist()} if model.moved else {}
+    model = replace(model, problem=model.moved.problem, moved=None) if model.moved else model
+    seen, constrain = training_range.of(model), model.problem.constrain
+    meta |= record | {
+        "format": FORMAT,
+        "config": asdict(model.config),
+        "problem": described(model.problem),
+        "scales": (model.a_scale, model.x_scale, model.u_scale),
+        "constrained": constrain is not None,
+        "zero_on_the_edge": getattr(constrain, "__name__", "") == "zero_on_the_edge",
+        "readings": seen.readings,
+        "means_and_sizes": None if np.isnan(seen.means_and_sizes).any() else seen.means_and_sizes,
+        "points": seen.points,
+        "whole_history": seen.whole,
+        "notes": seen.notes,
+        "outputs": outputs(predict, model).ravel(),
+    }
+    arrays = named(model.params, PARAMS) | state | {"sketches": seen.sketches}
+    arrays["meta"] = json.dumps(meta, default=lambda x: x.tolist())
+    write_atomically(path, partial(np.savez, **arrays))
+
+
+def migrated_settings(saved: dict[str, Any]) -> dict[str, Any]:
+    """Those of formats 1 to 4, less the retired ones."""
+    kept = {k: x for k, x in saved.items() if not k.startswith(("finish_", "damping"))}
+    return EARLIER | {name: SUCCESSORS.get(value, value) for name, value in kept.items()}
+
+
+def config_in(path: Path, saved: dict[str, Any], config_class: type[Config]) -> Config:
+    """The settings of a checkpoint or a result."""
+    values = saved.get("config", {})
+    values = migrated_settings(values) if saved["format"] < 5 else values
+    if saved["format"] > FORMAT or not values.keys() <= {f.name for f in fields(config_class)}:
+        raise InputError(f"{path} was saved by a newer release, or has a setting that we lack")
+    not_asked = {name: x for name, x in values.items() if name not in ARCHITECTURE.split()}
+    return config_class(**values, from_preset=not_asked)
+
+
+def migrate(meta: dict[str, Any], arrays: dict[str, np.ndarray], config: Config) -> None:
+    """Bring formats 1 to 4 up to date, in place."""
+    nothing = training_range.unknown(meta["problem"]["input_channels"])
+    if meta["format"] < 3:
+        meta |= dict(readings=nothing.readings, whole_history=False)
+        meta["notes"], arrays["sketches"] = {"columns": meta.get("columns", {})}, nothing.sketches
+    if meta["format"] == 3:  # one that started from an older model took over its wide range
+        wide = (np.abs(meta["readings"]) >= nothing.readings[1]).all()
+        meta["whole_history"] = not (meta["start"] and wide)
+        arrays["sketches"] = np.pad(arrays["sketches"], ((0, 0), (0, 1)))
+    sizes = meta.get("sizes") or under("size of ", meta.get("fingerprint", {}))
+    meta["sizes"] = {k: x for k, x in sizes.items() if config.loss != "data" or k == "constrain"}
+
+    for i in range(1, config.depth):  # further blocks get a feed-forward layer that adds zero
+        w, zeros = arrays[f"{PARAMS}cross/{i}/q"], 0 * arrays[f"{PARAMS}cross/{i}/norm/bias"]
+        layers = [{"w": w.T, "b": zeros}, {"w": 0 * w, "b": zeros}]  # the first must not be 0 too
+        added = {"ffn": layers, "ffn_norm": {"gain": zeros + 1, "bias": zeros}}
+        arrays |= named(added, f"{PARAMS}cross/{i}/")
 
 
 class Saved(NamedTuple):
@@ -115,106 +154,71 @@ class Saved(NamedTuple):
 
     @property
     def step(self) -> int:
-        return int(self.arrays["state/step"])
-
-    @property
-    def history(self) -> dict[str, np.ndarray]:
-        return _renamed(self.arrays, "state/history/", "")
+        return int(self.arrays.get("state/step", self.config.steps))
 
     @property
     def finished(self) -> bool:
         return self.step == self.config.steps
 
-    @property
-    def experience(self) -> experience.Experience:
-        meta, nothing = self.meta, experience.unknown(self.meta["problem"]["input_channels"])
-        if meta["format"] < 3:
-            return replace(nothing, notes={"columns": meta.get("columns", {})})
-        readings, sketches = np.array(meta["readings"]), self.arrays["sketches"]
-        if meta["format"] == 3:  # one that started from an older model took over its wide range
-            whole = not (meta["start"] and (np.abs(readings) >= nothing.readings[1]).all())
-            sketches = np.pad(sketches, ((0, 0), (0, 1)))
-            return experience.Experience(
-                readings, nothing.means_and_sizes, sketches, whole, meta["notes"]
-            )
-        usual = np.array(meta["means_and_sizes"] or nothing.means_and_sizes)
-        return experience.Experience(
-            readings, usual, sketches, meta["whole_history"], meta["notes"]
-        )
+    def params(self) -> dict[str, Any]:
+        with jax.enable_x64(True):  # each array keeps its own precision
+            return nested(under(PARAMS, self.arrays))
 
-    def restored(self, template: fingerprints.Tree, prefix: str) -> fingerprints.Tree:
-        """The arrays, nested as those of `template` are."""
-        wanted = named(template, prefix)
-        for name, x in wanted.items():
-            if name not in self.arrays or self.arrays[name].shape != np.shape(x):
-                raise Refusal(
-                    f"{self.path} has no {name} of shape {np.shape(x)}: was the model edited?"
-                )
-        leaves = [jnp.asarray(self.arrays[name]) for name in wanted]
-        return jax.tree.unflatten(jax.tree.structure(template), leaves)
+    def opt_state(self, fresh: Any) -> Any:
+        """Optax's names vary by version, so its arrays are matched by their order."""
+        leaves, saved = named(fresh, ""), list(under(OPTIMIZER, self.arrays).values())
+        names = [name for name in leaves if self.meta["format"] >= 5 or "/ffn" not in name]
+        if [np.shape(leaves[name]) for name in names] != [x.shape for x in saved]:
+            raise self.cannot_resume("holds the state of another optimiser")
+        leaves |= dict(zip(names, map(jnp.asarray, saved), strict=True))
+        return jax.tree.unflatten(jax.tree.structure(fresh), leaves.values())
 
-    def resumed(self, method: Method, model: Model) -> State:
-        """The state. Optax's names vary by version, so each moment is found by its parameter."""
-        fresh = method.first_state(model)
-        arrays, prefix, moments = dict(self.arrays), "state/optimizer", fresh.optimizer
-        if self.step > method.descent_steps(self.config):
-            fresh = method.begin_finish(fresh)
-            arrays.setdefault(f"{prefix}/plain_gain", fresh.optimizer.plain_gain)
-            if self.meta["format"] == 2:  # its optimiser was (Muon's moments, φ, Muon's model)
-                arrays = named(fresh.optimizer._replace(moments=None), prefix) | arrays
-                for old, new in ("0", "moments"), ("1/params", "phi"), ("2", "best"):
-                    arrays |= _renamed(self.arrays, f"{prefix}/{old}/", f"{prefix}/{new}/")
-            prefix = f"{prefix}/moments"
-        saved = defaultdict(list)
-        for name, x in _renamed(arrays, f"{prefix}/", "").items():
-            saved["count" if x.dtype.kind == "i" else name.partition("/params/")[2]].append(x)
-        for name, x in named(moments, prefix).items():
-            parameter = name.partition("/params/")[2]
-            if not parameter:  # a count of the steps, or a constant
-                arrays[name] = saved["count"][0] if x.dtype.kind == "i" else x
-            elif saved[parameter]:
-                arrays[name] = saved[parameter].pop(0)
-        return self._replace(arrays=arrays).restored(fresh, "state")
+    def cannot_resume(self, why: str) -> InputError:
+        return InputError(f"{self.path} {why}: go on with --start and another --out")
 
-    def model(self, method: Method, problem: Problem | None) -> Model:
-        if problem is None:
-            constrain = method.zero_on_the_edge if self.meta.get("zero_on_the_edge") else None
-            problem = method.Problem(**self.meta["problem"], constrain=constrain)
-            if self.config.pde in method.BENCHMARKS:
-                known = method.problem_for(self.config)
-                problem = replace(problem, residual=known.residual, constrain=known.constrain)
-        problem = self._checked_problem(problem)
-        shapes = fingerprints.shapes(method, self.config, problem)
-        params = self.restored(shapes, "state/model/params")
-        a, x, u = (method.Scale(*each) for each in nested_tuples(self.meta["scales"]))
-        sensors = method.unit_box(problem.sensors)
-        model = method.Model(params, self.config, problem, a, x, u, sensors)
-        self._check_model(method, model)
-        return replace(model, experience=self.experience)
-
-    def _checked_problem(self, problem: Problem) -> Problem:
+    def model(self, method: Method, predict: Callable, problem: Problem | None) -> Model:
+        meta = self.meta
+        problem = problem or self._problem(method)
         constrained = problem.constrain is not None
-        if self.meta["constrained"] and not constrained:
-            raise Refusal(f"{self.path} was trained with `constrain`: load it with its problem")
-        same = checks.described(problem) == self.meta["problem"]
-        if not same or constrained != self.meta["constrained"]:
-            raise Refusal(f"{self.path} was trained on another problem than the one given")
-        return problem
-
-    def _check_model(self, method: Method, model: Model) -> None:
-        if "outputs" in self.meta:
-            now = {"outputs": fingerprints.outputs(method)(model)}
-            if fingerprints.differences({"outputs": self.meta["outputs"]}, now):
-                raise Refusal(
-                    f"{self.path} no longer predicts what it did: the network or `constrain` was "
-                    "edited. Undo that, or train again"
-                )
+        if meta["constrained"] and not constrained:
+            raise InputError(f"{self.path} was trained with `constrain`: load it with its problem")
+        if described(problem) != meta["problem"] or constrained != meta["constrained"]:
+            raise InputError(f"{self.path} was trained on another problem than the one given")
+        nothing = training_range.unknown(problem.input_channels)
+        seen = training_range.TrainingRange(
+            np.array(meta["readings"]),
+            np.array(meta.get("means_and_sizes") or nothing.means_and_sizes),
+            self.arrays["sketches"], meta["whole_history"], meta["notes"], meta.get("points"),
+        )  # fmt: skip
+        a, x, u = (Scale(*each) for each in nested_tuples(meta["scales"]))
+        model = Model(self.params(), self.config, problem, a, x, u, method.one_head, seen)
+        self.check_outputs(predict, model)
         if not self.finished:
             warn(f"{self.path} has trained for only {self.step} of its {self.config.steps} steps")
+        return with_sensors(model, meta["moved_to"], True) if "moved_to" in meta else model
 
+    def _problem(self, method: Method) -> Problem:
+        """A checkpoint holds no code, but the main file has that of its own problems."""
+        problem = Problem(**self.meta["problem"])
+        if self.meta.get("zero_on_the_edge"):
+            exact = method.pde_for(method.configure(pde="poisson", boundary="exact"))
+            problem = replace(problem, constrain=exact.constrain)
+        with suppress(InputError):
+            known = problems.of_pde(method.pde_for(self.config))
+            problem = replace(known, **self.meta["problem"] | {"summed": problem.summed})
+        return problem
 
-def _renamed(arrays: dict[str, Any], old: str, new: str) -> dict[str, Any]:
-    return {new + name.removeprefix(old): x for name, x in arrays.items() if name.startswith(old)}
+    def check_outputs(self, predict: Callable, model: Model) -> None:
+        edited = "the network or `constrain` was edited. Undo that, or train again"
+        try:
+            now = outputs(predict, model)
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{self.path} does not fit the code ({error!r}): {edited}") from error
+        then = np.reshape(self.meta.get("outputs", now), now.shape)
+        tolerance = 1e-4 if self.meta["format"] >= 5 else 1e-3  # those were taken in float64
+        rounding = 1e-6 * np.abs(model.u_scale.standardise(0.0)) if model.problem.constrain else 0
+        if (np.abs(now - then) > tolerance * max(np.abs(then).max(), 1) + rounding).any():
+            raise InputError(f"{self.path} no longer predicts what it did: {edited}")
 
 
 def read(path: Path, config_class: type[Config]) -> Saved:
@@ -224,5 +228,8 @@ def read(path: Path, config_class: type[Config]) -> Saved:
             meta = json.loads(arrays.pop("meta").item())
             meta["format"] = int(meta["format"])
         except Exception as error:  # zipfile, NumPy and json each have their own ways to fail
-            raise Refusal(f"{path} is cut short, or is no checkpoint of this program") from error
-    return Saved(path, meta, arrays, config_in(path, meta, config_class))
+            raise InputError(f"{path} is cut short, or is no checkpoint of this program") from error
+    config = config_in(path, meta, config_class)
+    if meta["format"] < 5:
+        migrate(meta, arrays, config)
+    return Saved(path, meta, arrays, config)

@@ -1,20 +1,13 @@
-"""Lines for the user: news on stdout, and warnings on stderr."""
+"""Lines for the user, and a command's exit status for each way to fail."""
 
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from time import monotonic
+from collections.abc import Callable
 
-PATIENCE = 8  # seconds without a line
-_last_line = 0.0  # when it was said
-_doing: list[str] = []  # the innermost piece of work is the last
+from solvers import InputError
 
 
 def say(text: str) -> None:
     """Print at once, escaping what the console or pipe cannot encode."""
-    global _last_line
-    _last_line = monotonic()
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
@@ -23,20 +16,24 @@ def warn(text: str) -> None:
     print(f"warning: {text}", file=sys.stderr)
 
 
-@contextmanager
-def busy(doing: str) -> Iterator[None]:
-    """Show signs of life during a long piece of work."""
-    done, begun = threading.Event(), monotonic()
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
-    def remind() -> None:
-        while not done.wait(1):
-            if monotonic() - max(_last_line, begun - PATIENCE / 2) > PATIENCE:
-                say(f"still {[doing, *_doing][-1]}")
 
-    _doing.append(doing)
-    threading.Thread(target=remind, daemon=True).start()
+def exit_status(work: Callable[[], object]) -> int:
+    """Do the work. Bad input becomes one line; a bug keeps its traceback."""
     try:
-        yield
-    finally:
-        done.set()
-        _doing.pop()
+        work()
+    except (InputError, OSError, FloatingPointError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1 if isinstance(error, FloatingPointError) else 2
+    except (MemoryError, RuntimeError, ValueError) as error:  # JAX raises each of these for it
+        exhausted = "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
+        if not (exhausted or isinstance(error, MemoryError)):
+            raise
+        print("error: out of memory: lower --functions, --points or --width", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("stopped: the same command resumes from the last checkpoint", file=sys.stderr)
+        return 130
+    return 0

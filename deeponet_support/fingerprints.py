@@ -1,143 +1,106 @@
-"""A result belongs to the code and the data that made it.
+"""A result belongs to the code and the data that made it."""
 
-A fingerprint is a few numbers from each part of the method, by name. They are computed in
-float64 on fixed inputs, so they survive a comment, an upgrade or another machine. But a list of
-parts can miss one, so a finished result also needs the same `syntax` of the two source files.
-"""
-
-from __future__ import annotations
-
-import ast
+import dis
 import hashlib
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+import sys
+from collections.abc import Iterator, Mapping
+from functools import partial
+from numbers import Number
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 
-import solvers
-
-from .host import meanwhile, on_host
 from .method import Method
+from .problems import Task, channel_scale
 
-if TYPE_CHECKING:
-    from deeponet_attention import Config, Data, Model, Params, Problem
-
-TOLERANCE = 1e-5
-DOCUMENTED = ast.Module, ast.ClassDef, ast.FunctionDef
-Fingerprint = Mapping[str, list[float]]
-Tree = TypeVar("Tree")
+LIBRARIES = {"jax", "jaxlib", "optax", "numpy", "scipy", "deeponet_support"}
+LIBRARIES |= sys.stdlib_module_names
+TOLERANCE = 1e-5  # so that another machine's rounding passes
 
 
-def differences(saved: Fingerprint, now: Fingerprint) -> list[str]:
-    """The names of the saved parts that no longer give the same numbers."""
+def of_code(method: Method, *more: object) -> str:
+    """A digest of all that the method can reach, as it is in memory: its code and its constants.
 
-    def same(old: np.ndarray, new: np.ndarray) -> bool:
-        return old.shape == new.shape and np.linalg.norm(old - new) <= TOLERANCE * np.linalg.norm(
-            old
-        )
-
-    return [name for name in saved if not same(np.array(saved[name]), np.array(now.get(name, [])))]
+    So it sees a notebook's edit as it does a file's. Comments and docstrings play no part.
+    """
+    roots = [getattr(method, name) for name in Method.__annotations__]
+    return hashlib.sha256(ascii(list(_contents([roots, more], {}))).encode()).hexdigest()[:16]
 
 
-def syntax(method: Method) -> str:
-    """A digest of the two files' code. Comments, docstrings and layout play no part in it."""
-    digest = hashlib.sha256()
-    for source in vars(method).get("__file__"), solvers.__file__:  # pasted code has no file
-        tree = ast.parse(Path(source).read_bytes() if source else "")
-        for node in ast.walk(tree):
-            if isinstance(node, DOCUMENTED) and ast.get_docstring(node) is not None:
-                del node.body[0]
-        for node in ast.walk(tree):
-            digest.update(ascii(_label(node)).encode())
-    return digest.hexdigest()[:16]
+def _is_ours(module: str | None) -> bool:
+    return (module or "").partition(".")[0] not in LIBRARIES
 
 
-def _label(node: ast.AST) -> list:
-    """A node, less what its children hold, and less the empty fields that each Python adds."""
-
-    def shallow(x: object) -> object:
-        if isinstance(x, list):
-            return [shallow(each) for each in x]
-        return type(x).__name__ if isinstance(x, ast.AST) else x
-
-    return [(name, shallow(x)) for name, x in ast.iter_fields(node) if x is not None and x != []]
+def _instructions(code: CodeType) -> Iterator[tuple[str, Any]]:
+    for each in dis.get_instructions(code):
+        if isinstance(each.argval, CodeType):
+            yield from _instructions(each.argval)
+        else:
+            yield each.opname, each.argval
 
 
-def _numbers(tree: object) -> list[float]:
-    flat = np.hstack([np.ravel(x) for x in jax.tree.leaves(tree)]).astype(float)
-    return [float(f"{x:.8g}") for x in np.nan_to_num(flat, posinf=0, neginf=0)]
+def _contents(x: Any, seen: dict[int, Any], names: tuple = ()) -> Iterator[object]:
+    """`names` are those in the code that refers to x, which say what it takes from a module."""
+    parts: Any = ()
+    if isinstance(x, str | bytes | Number | None):
+        yield x
+    elif isinstance(x, np.ndarray | jax.Array) and x.dtype.name.startswith(("f", "i", "u", "b")):
+        yield x.shape, hashlib.sha256(np.asarray(x, np.float32).tobytes()).hexdigest()
+    elif isinstance(x, tuple):
+        yield len(x)
+        parts = x
+    elif isinstance(x, ModuleType):
+        yield "module" if _is_ours(x.__name__) else x.__name__
+        parts = [vars(x)[name] for name in names if name in vars(x) and _is_ours(x.__name__)]
+    elif id(x) not in seen:
+        seen[id(x)] = x  # kept, so that no other object takes its id
+        if isinstance(x, Mapping | list):
+            parts = x.items() if isinstance(x, Mapping) else x
+        elif isinstance(x, set | frozenset):
+            parts = sorted(map(repr, x))
+        elif isinstance(x, partial):
+            parts = x.func, x.args, x.keywords
+        elif isinstance(x, MethodType):
+            parts = x.__func__, x.__self__
+        elif isinstance(x, FunctionType):
+            yield from _of_function(x, seen)
+        elif isinstance(x, type) and _is_ours(x.__module__):
+            parts = [x.__bases__, *(v for k, v in vars(x).items() if k[:2] != "__" or callable(v))]
+        elif _is_ours(type(x).__module__):
+            parts = type(x), getattr(x, "__dict__", None)
+        else:  # a library's object, which may wrap a function of ours
+            yield getattr(x, "__name__", type(x).__name__)
+            parts = [getattr(x, name, None) for name in ("__wrapped__", "fget", "fun")]
+    for part in parts:
+        yield from _contents(part, seen)
 
 
-def in_float64(function: Callable) -> Callable:
-    """Compiled in haste, since it seldom runs. The program is freed with the returned function."""
-    compiled = jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
-
-    def evaluated(*arguments: object) -> object:
-        with on_host(), jax.enable_x64(True):
-            return jax.device_get(compiled(*arguments))
-
-    return evaluated
-
-
-def shapes(method: Method, config: Config, problem: Problem) -> Params:
-    return jax.eval_shape(lambda: method.init_variant(jax.random.key(0), config, problem))
+def _of_function(function: FunctionType, seen: dict[int, Any]) -> Iterator[object]:
+    steps, names = [("library", function.__qualname__)], ()  # type: list, tuple
+    if _is_ours(function.__globals__.get("__name__")):
+        steps = list(_instructions(function.__code__))
+        names = tuple(dict.fromkeys(name for _, name in steps if isinstance(name, str)))
+    used = [function.__globals__.get(name) for step, name in steps if step == "LOAD_GLOBAL"]
+    used += [cell.cell_contents for cell in function.__closure__ or () if "empty" not in repr(cell)]
+    for part in steps, function.__defaults__, function.__kwdefaults__, *used:
+        yield from _contents(part, seen, names)
 
 
-def random_like(shapes: Tree) -> Tree:
-    draw = np.random.RandomState(0)  # NumPy promises never to change this stream
-    return jax.tree.map(lambda x: draw.normal(size=x.shape) / max([1, *x.shape[:1]]) ** 0.5, shapes)
-
-
-def summary(tree: object) -> list[float]:
-    """Of each array: its root mean square, and its likeness to a fixed wave."""
-
-    def of_array(x: np.ndarray) -> list[float]:
-        x = np.asarray(x).ravel()
-        x = x[:: 1 + x.size // 10**6 * 2].astype(float)
-        return [np.mean(x**2) ** 0.5, np.sum(x * np.sin(np.arange(x.size) + 1.0)) / x.size**0.5]
-
-    return _numbers(list(map(of_array, jax.tree.leaves(tree))))
-
-
-def outputs(method: Method) -> Callable[[Model], list[float]]:
-    """A function that gives what a model predicts at a few points."""
-    predict = in_float64(lambda model, a, x: jax.vmap(method.network(model, a))(x))
-
-    def of_model(model: Model) -> list[float]:
-        draw, problem = np.random.RandomState(0), model.problem
-        a = 0.3 * draw.normal(size=(len(problem.sensors), problem.input_channels))
-        x = draw.uniform(size=(16, problem.box.shape[1]))
-        return _numbers(predict(jax.tree.map(lambda w: np.asarray(w, float), model), a, x))
-
-    return of_model
-
-
-def of_data(model: Model, train: Data, test: Data) -> dict[str, list[float]]:
-    """The benchmarks' data follow their solvers and coefficients."""
-    scales = model.a_scale, model.x_scale, model.u_scale
-    pairs = zip(scales, test, strict=True)
-    held_out = [scale.standardise(x[:200]) for scale, x in pairs if x is not None]
-    return {"data": summary([train, held_out]), "scales": summary(list(map(np.array, scales)))}
-
-
-def of_task(method: Method, problem: Problem, train: Data, test: Data) -> dict[str, list[float]]:
+def of_task(task: Task) -> dict[str, list[float]]:
     """Every number of a user's task. Its name will not do, since that follows their last bits."""
 
     def of_array(x: np.ndarray) -> list[float]:
         x = x if x.ndim == 3 else x[None]
-        scale = method.channel_scale(x)
-        draw = np.random.RandomState(0)
+        scale, draw = channel_scale(x), np.random.RandomState(0)  # NumPy never changes this stream
         within, across = draw.normal(size=x[0].size), draw.normal(size=(4, len(x)))
         likeness = across @ [scale.standardise(each).ravel() @ within for each in x] / x.size**0.5
         place = np.arcsinh(np.divide(scale.shift, scale.size)), np.log(scale.size) / 10
-        return _numbers([1.0, likeness, place])
+        return np.hstack([1.0, likeness, *place]).tolist()
 
+    problem, train, test = task
     arrays = {"sensors": problem.sensors, "box": problem.box}
     arrays |= {f"training {name}": x for name, x in train._asdict().items()}
     arrays |= {f"held-out {name}": x for name, x in test._asdict().items()}
@@ -148,68 +111,11 @@ def of_task(method: Method, problem: Problem, train: Data, test: Data) -> dict[s
     return found | {"shapes and encodings": list(map(float, digest[:8]))}
 
 
-def of_loss(method: Method, model: Model, data: Data) -> dict[str, list]:
-    """With random weights, since those that training starts from are in float32."""
-    model = random_like(model)
-    data = jax.tree.map(lambda x: np.asarray(x[:4], float), data)
-    loss = in_float64(lambda model, data: method.batch_loss(model, data, jax.random.key(0)))
-    total, terms = loss(model, data)
-    found = {f"{name} term": _numbers(value) for name, value in terms.items()}
-    return found | {"network": outputs(method)(model), "loss": _numbers(total)}
+def differences(saved: Mapping[str, list], now: Mapping[str, list]) -> list[str]:
+    """The names of the saved parts that no longer have the same numbers."""
 
+    def same(old: np.ndarray, new: np.ndarray) -> bool:
+        limit = TOLERANCE * np.linalg.norm(old)
+        return old.shape == new.shape and bool(np.linalg.norm(old - new) <= limit)
 
-def of_score(relative_errors: Callable) -> list[float]:
-    return _numbers(relative_errors(*random_like([np.zeros((2, 100, 1))] * 2)))
-
-
-def of_optimizer(optimizer: optax.GradientTransformation) -> list[float]:
-    """Its first steps, on a matrix and a vector."""
-    gradients = random_like([np.zeros((4, 3, 2)), np.zeros((4, 2))])
-
-    def updates(gradients: list) -> Any:
-        params = [jnp.ones_like(x[0]) for x in gradients]
-        return jax.lax.scan(
-            lambda moments, g: optimizer.update(g, moments, params)[::-1],
-            optimizer.init(params),
-            gradients,
-        )[1]
-
-    return _numbers(in_float64(updates)(jax.tree.map(lambda x: 3 * x, gradients)))
-
-
-def of_finish(method: Method, model: Model) -> list[float]:
-    """How far one step moves a miniature model, which compiles in no time."""
-    small: dict = dict(variant=1, depth=1, width=2, heads=1, layers=1)
-    config = replace(model.config, loss="data", finish_functions=3, finish_points=4, **small)
-    problem = method.Problem(np.zeros(1), np.array([[0], [1]]), (), ())
-    as_is = method.Scale((0.0,), (1.0,))
-    params = random_like(shapes(method, config, problem))
-    model = method.Model(params, config, problem, as_is, as_is, as_is, as_is)
-    arrays = np.zeros((20, 1, 1)), np.zeros((9, 1)), np.zeros((20, 9, 1))
-    data = random_like(method.Data(*arrays))
-
-    def take_step(model: Model, data: Data) -> Params:
-        state = method.begin_finish(method.State(model, None, method.descent_steps(config)))
-        return method.finishing_step(state, data, jax.random.key(0))[0].model.params
-
-    return _numbers(jax.tree.map(np.subtract, in_float64(take_step)(model, data), params))
-
-
-def of_method(method: Method, model: Model, data: Data) -> dict[str, list[float]]:
-    loss = meanwhile(of_loss, method, model, data)
-    parts = {"initial values": summary(model.params)}
-    parts["optimiser"] = of_optimizer(method.optimizer_for(model.config, (1, 100)))
-    parts["score"] = of_score(method.relative_errors)
-    if method.descent_steps(model.config) < model.config.steps:
-        parts["finish"] = of_finish(method, model)
-        parts["finished weights"] = [sum(x.size for x in jax.tree.leaves(method.movable(model)))]
-    return loss.result() | parts
-
-
-def of_terms(sizes: dict, weights: Mapping, unit_free: bool, loss: str) -> dict[str, list[float]]:
-    """A problem's own code: the typical size of each of its terms, and how they are weighed."""
-    names = [name for name in sizes if loss != "data" or name == "constrain"]
-    found = {f"size of {name}": sizes[name] for name in names}
-    if names and loss != "data":
-        found["weighting"] = [float(unit_free), *(float(weights.get(k, 1)) for k in sorted(names))]
-    return found
+    return [name for name in saved if not same(np.array(saved[name]), np.array(now.get(name, [])))]

@@ -1,36 +1,108 @@
 """A folder belongs to one run, from before its work. Its seeds may be separate processes."""
 
-from __future__ import annotations
-
 import json
 import os
 import re
+import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import jax
 import numpy as np
 
-from solvers import Refusal
+from solvers import InputError
 
-from . import checkpoints, locks, scores
+from . import checkpoints, metrics
 from .console import say
-from .jobs import Job
+from .runs import Job
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
+NO_LOCKS = "the file system of {} has no locks, which keep runs apart: put --out on another"
 RUNNING = ".deeponet.running"  # what the live processes are training, until a checkpoint tells
+
+
+def acquire(path: Path, seconds: float = 0) -> sqlite3.Connection | None:
+    """A lock to `close`, or None if someone else holds it for longer than that.
+
+    It ends with its process, however that dies. SQLite has such locks on every system.
+    """
+    connection = None
+    try:
+        connection = sqlite3.connect(path, timeout=seconds, isolation_level=None)
+        connection.execute("PRAGMA journal_mode = OFF")
+        connection.execute("BEGIN EXCLUSIVE")
+        return connection
+    except sqlite3.Error as error:
+        if connection:
+            connection.close()
+        if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+            return None
+        if error.sqlite_errorname.startswith("SQLITE_IOERR") and "LOCK" in error.sqlite_errorname:
+            raise InputError(NO_LOCKS.format(path.parent)) from error
+        raise InputError(f"cannot write to {path.parent} ({error}): change --out") from error
+
+
+def _check_locks_work(folder: Path) -> None:
+    """Some file systems answer "busy" to every request, even for a file that nobody else knows."""
+    with TemporaryDirectory(prefix=".", dir=folder) as private:
+        if not (lock := acquire(Path(private) / "lock")):
+            raise InputError(NO_LOCKS.format(folder))
+        lock.close()
+
+
+@contextmanager
+def turn(folder: Path) -> Iterator[None]:
+    """Have the folder to ourselves for a moment."""
+    path = folder / ".deeponet.lock"
+    if not (lock := acquire(path, seconds=1)):
+        _check_locks_work(folder)
+        say(f"waiting for another process to let go of {folder}")
+        attempts = (acquire(path, seconds=1) for _ in range(600))  # short, to hear Ctrl-C
+        lock = next(filter(None, attempts), None)
+    if not lock:
+        raise InputError(f"another process does not let go of {folder}: stop it, or change --out")
+    with closing(lock):
+        yield
+
+
+def _beside(path: Path) -> Path:
+    return path.with_name(f".{path.name}.lock")
+
+
+def in_use(folder: Path) -> set[str]:
+    """The names of the files that live processes hold. Ask during a `turn`."""
+    names = set()
+    for path in folder.glob(".seed*.npz.lock"):
+        if lock := acquire(path):
+            lock.close()
+            path.unlink()  # its run was killed
+        else:
+            names.add(path.name[1:].removesuffix(".lock"))
+    return names
+
+
+@contextmanager
+def holding(path: Path) -> Iterator[None]:
+    """Be the only one to train this checkpoint. Enter during a `turn`, and leave outside one."""
+    lock = acquire(_beside(path))
+    if not lock:
+        raise InputError(f"{path} belongs to a run in progress: wait for it, or change --out")
+    try:
+        yield
+    finally:
+        with turn(path.parent):
+            lock.close()
+            _beside(path).unlink(missing_ok=True)
 
 
 def _make(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise Refusal(f"cannot write to {folder} ({error.strerror}): change --out") from error
+        raise InputError(f"cannot write to {folder} ({error.strerror}): change --out") from error
 
 
 @contextmanager
@@ -38,8 +110,8 @@ def own_checkpoint(checkpoint: str | Path | None) -> Iterator[Path | None]:
     with ExitStack() as held:
         if path := Path(checkpoint) if checkpoint else None:
             _make(path.parent)
-            with locks.turn(path.parent):
-                held.enter_context(locks.holding(path))
+            with turn(path.parent):
+                held.enter_context(holding(path))
         yield path
 
 
@@ -58,7 +130,7 @@ def derived_json(path: Path) -> dict[str, Any]:
             return {}
     except (KeyError, TypeError):
         pass
-    raise Refusal(f"{path} is not a result of this program: change --out")
+    raise InputError(f"{path} is not a result of this program: change --out")
 
 
 @dataclass
@@ -67,6 +139,7 @@ class Folder:
     job: Job
     seeds: list[int]
     trained: set[int] = field(default_factory=set)  # the seeds whose checkpoints were at their end
+    earlier: bool = False  # whether an earlier release finished any of them
 
     def checkpoint(self, seed: int) -> Path:
         return self.path / f"seed{seed}.npz"
@@ -79,7 +152,8 @@ class Folder:
         path = self.path / "result.json"
         result = derived_json(path)
         if result and "config" not in result:
-            raise Refusal(f"{path} is not a result of this program: change --out")
+            raise InputError(f"{path} is not a result of this program: change --out")
+        self.earlier |= result.get("format", checkpoints.FORMAT) < checkpoints.FORMAT
         for entry in result.get("runs", []):
             self.job.check_same(path, result | entry)
         return {entry["seed"]: entry for entry in result.get("runs", [])}
@@ -88,12 +162,11 @@ class Folder:
         """Refuse those of another run. New seeds take the scales and units of the others."""
         names = [re.fullmatch(r"seed(\d+)\.npz", path.name) for path in self.path.glob("seed*")]
         seeds = sorted(int(name[1]) for name in names if name)
-        found = [checkpoints.read(self.checkpoint(seed), type(self.job.config)) for seed in seeds]
-        if newest := max(found, key=lambda saved: saved.meta["format"], default=None):
-            self.job = self.job.following(newest.path, newest.meta)
         for seed in seeds:
-            if (saved := self.job.resumable(self.checkpoint(seed), seed)) and saved.finished:
-                self.trained.add(seed)
+            if saved := self.job.resumable(self.checkpoint(seed), seed):
+                self.job = self.job.following(saved.meta)
+                self.trained |= {seed} if saved.finished else set()
+                self.earlier |= saved.finished and saved.meta["format"] < checkpoints.FORMAT
 
     def finished(self, seed: int) -> bool:
         picture = self.picture(seed)
@@ -104,17 +177,18 @@ class Folder:
     def unfinished(self) -> Iterator[int]:
         for seed in self.seeds:
             if self.finished(seed):
-                say(f"seed {seed}: already finished, so reusing it")
-                scores.warn_if_useless(self.runs()[seed], self.job.config)
+                whose = " by an earlier release" if self.earlier else ""
+                say(f"seed {seed}: already finished{whose}, so reusing it")
+                metrics.warn_if_useless(self.runs()[seed], self.job.config)
             else:
                 yield seed
 
-    def add(self, result: dict[str, Any], figure: Figure) -> None:
+    def add(self, result: dict[str, Any], figure: Any) -> None:
         """Merge a seed into result.json, unless it has only been drawn again."""
         job, seed = self.job, result["seed"]
         checkpoints.write_atomically(self.picture(seed), figure.savefig)
         entry = {name: x for name, x in result.items() if name not in ("history", "example")}
-        with locks.turn(self.path):
+        with turn(self.path):
             known = self.runs()
             if seed in known and seed in self.trained:
                 return
@@ -124,14 +198,14 @@ class Folder:
             merged |= {k: entry[k] for k in ("device", "parameters", "score") if k in entry}
             for k in "error_mean", "error_std", "train_seconds", "compile_seconds", "inference_ms":
                 merged[k] = float(np.mean([run[k] for run in runs]))
-            merged |= job.yardsticks | {"runs": runs} | job.identity
+            merged |= job.baselines | {"runs": runs} | job.identity
             checkpoints.write_text(self.path / "result.json", json.dumps(merged, indent=1))
 
     def summary(self) -> dict[str, Any]:
         result = derived_json(self.path / "result.json")
         if "yardsticks" not in result:  # as before format 3
-            result = self.job.yardsticks | result
-        say(scores.report(self.job.config, result))
+            result = self.job.baselines | result
+        say(metrics.report(self.job.config, result))
         return result
 
     def inspect(self, busy: set[str]) -> None:
@@ -141,17 +215,12 @@ class Folder:
             job.check_same(self.path, json.loads((self.path / RUNNING).read_bytes()))
         lost = self.trained - runs.keys() - set(self.seeds)
         self.seeds += [seed for seed in sorted(lost) if self.checkpoint(seed).name not in busy]
-        finishes = job.config.optimizer == "gauss-newton"
-        if (
-            finishes
-            and set(self.seeds) - set(runs)
-            and any("finish" not in r for r in runs.values())
-        ):
-            raise Refusal(f"{self.path} holds seeds of an earlier finish: change --out")
+        if self.earlier and set(self.seeds) - self.trained:
+            raise InputError(f"{self.path} holds seeds of an earlier release: change --out")
         for seed in self.seeds:
             ours = seed in runs or self.checkpoint(seed).exists()
             if self.picture(seed).exists() and not ours:
-                raise Refusal(f"{self.picture(seed)} belongs to no run of ours: change --out")
+                raise InputError(f"{self.picture(seed)} belongs to no run of ours: change --out")
 
 
 @contextmanager
@@ -162,12 +231,12 @@ def claimed(path: Path, job: Job, seeds: Sequence[int]) -> Iterator[Folder]:
     with ExitStack() as held:
         if not all(map(folder.finished, seeds)):
             _make(path)
-            with locks.turn(path):
+            with turn(path):
                 held.callback(_tidy, path)
                 folder.read_checkpoints()  # again, since another process may have moved on
-                folder.inspect(locks.in_use(path))
+                folder.inspect(in_use(path))
                 for seed in folder.seeds:
-                    held.enter_context(locks.holding(folder.checkpoint(seed)))
+                    held.enter_context(holding(folder.checkpoint(seed)))
                 claim = {"format": checkpoints.FORMAT, "config": asdict(folder.job.config)}
                 (path / RUNNING).write_text(json.dumps(claim | folder.job.identity))
         values = ", ".join(f"{name}={value}" for name, value in asdict(job.config).items())
@@ -176,6 +245,6 @@ def claimed(path: Path, job: Job, seeds: Sequence[int]) -> Iterator[Folder]:
 
 
 def _tidy(path: Path) -> None:
-    with locks.turn(path):
-        if not locks.in_use(path):
+    with turn(path):
+        if not in_use(path):
             (path / RUNNING).unlink(missing_ok=True)

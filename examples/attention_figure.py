@@ -19,8 +19,8 @@ import look_inside
 
 import deeponet_attention as da
 import solvers
-from deeponet_support.flags import exit_status
-from solvers import Refusal
+from deeponet_support.console import exit_status
+from solvers import InputError
 
 NODES = {"dr": [(10, 99), (45, 20), (75, 99)], "poisson": [(15, 16), (6, 24)]}  # of the output grid
 
@@ -36,10 +36,10 @@ def greens_function(pde: str, f: np.ndarray) -> np.ndarray:  # (m,) -> (points, 
 
 
 def draw(model: da.Model) -> Figure:
-    """For the first held-out source, and the model's first cross-attention block."""
+    """For the first test source, and the model's first cross-attention block."""
     pde, heads = model.config.pde, model.config.heads
     if pde not in NODES:
-        raise Refusal(f"the figure is for a model of dr or poisson, not of {pde}")
+        raise InputError(f"the figure is for a model of dr or poisson, not of {pde}")
     a = da.data_set(pde, 1, 1, solved=False).inputs
     points = np.array(NODES[pde]) / (99 if pde == "dr" else 31)
     weights = look_inside.attention_weights(model, a, points)[0, :, 0]

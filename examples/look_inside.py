@@ -14,15 +14,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.flatten_util import ravel_pytree
 from numpy.typing import ArrayLike
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # to run in a clone, uninstalled
 
 import deeponet_attention as da
-from deeponet_support.experience import for_each_function
-from solvers import Refusal
+from deeponet_support import problems
+from deeponet_support.training_range import for_each_function
+from solvers import InputError
 
 Probe = Callable[[da.Model, Array], da.Field]  # (model, a) -> a function of one point
+solution = partial(problems.solution, da.support.method)
 
 
 @lru_cache(maxsize=8)  # a program that is dropped from here frees its memory
@@ -36,7 +39,8 @@ def _compiled(probe: Probe, structure: object) -> Callable:
 
 
 def _at_points(probe: Probe, model: da.Model, a: Array, points: Array) -> Array:
-    return _compiled(probe, jax.tree.structure(model))(model, a, points)
+    with jax.enable_x64(True):  # so that an offset in the data costs no digits
+        return _compiled(probe, jax.tree.structure(model))(model, a, points)
 
 
 def _weights(model: da.Model, a: Array) -> da.Field:
@@ -47,10 +51,11 @@ def _weights(model: da.Model, a: Array) -> da.Field:
 
         def head(q: Array, k: Array, v: Array, *more: object, **named: object) -> Array:
             identity = jnp.eye(len(k), dtype=k.dtype)  # as values, these pick out the weights
-            noted.append(model.head(q, k, identity, *more, **named))
+            whole = model.moved.weighted(model.head) if model.moved else model.head
+            noted.append(whole(q, k, identity, *more, **named))
             return model.head(q, k, v, *more, **named)
 
-        u = da.solution(replace(model, head=head), a)
+        u = solution(replace(model, head=head), a)
         noted.clear()  # those were self-attention's
         u(point)
         return jnp.stack(noted).reshape(-1, model.config.heads, len(a))
@@ -63,12 +68,12 @@ def attention_weights(
 ) -> np.ndarray:
     """The cross-attention that each point pays to each sensor: (N, P, depth, h, m)."""
     if not da.VARIANTS[model.config.variant].cross_attention:
-        raise Refusal(f"variant {model.config.variant} has no cross-attention; try 2, 4 or 5")
+        raise InputError(f"variant {model.config.variant} has no cross-attention; try 2, 4 or 5")
     return for_each_function(partial(_at_points, _weights), model, inputs, points, extrapolate)
 
 
 def _sensitivity(model: da.Model, a: Array) -> da.Field:
-    return lambda point: jax.jacrev(lambda a: da.solution(model, a)(point))(a)
+    return lambda point: jax.jacrev(lambda a: solution(model, a)(point))(a)
 
 
 def sensitivity(
@@ -80,8 +85,9 @@ def sensitivity(
 
 def _residual(model: da.Model, a: Array) -> da.Field:
     if model.problem.residual is None:
-        raise Refusal("this model's problem has no residual: use load(path, problem)")
-    return partial(model.problem.residual, da.solution(model, a), a)
+        raise InputError("this model's problem has no residual: use load(path, problem)")
+    u, residual = solution(model, a), model.problem.residual
+    return lambda point: ravel_pytree(residual(u, a, point))[0]  # a system may return a list
 
 
 def pde_residual(
@@ -89,6 +95,6 @@ def pde_residual(
 ) -> np.ndarray:
     """How far the prediction is from obeying the PDE: (N, P), or (N, P, equations)."""
     if "index" in dict(model.problem.query_encoding):
-        raise Refusal("a model defined on grid nodes only has no derivatives, so no residual")
+        raise InputError("a model defined on grid nodes only has no derivatives, so no residual")
     r = for_each_function(partial(_at_points, _residual), model, inputs, points, extrapolate)
     return r[..., 0] if r.shape[2:] == (1,) else r

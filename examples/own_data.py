@@ -8,7 +8,6 @@ docs/own-data.md describes the files that it reads and writes.
 
 import argparse
 import json
-import math
 import os
 import re
 import sys
@@ -26,17 +25,15 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # to run in a clon
 from readers.layouts import Functions, match_columns, read, sensor_order
 
 import deeponet_attention as da
-from deeponet_support import checks, experience, folders, locks, scales, scores, settings
+from deeponet_support import folders, metrics, problems, training_range, validation
 from deeponet_support.checkpoints import write_atomically, write_text
-from deeponet_support.console import say, warn
-from deeponet_support.flags import exit_status, flag
-from solvers import Refusal
+from deeponet_support.console import exit_status, flag, say, warn
+from solvers import InputError
 
 FORMAT = 1  # of scores.json and of the files of predictions
-GENTLE = dict(layers=3, max_cycles=3, points=48, steps=3700, learning_rate=6e-3)  # for noisy labels
-GENTLE |= dict(finish_share=0.2, finish_rate=0.1, damping=2e-4)
+DEFAULTS = dict(placement="both", max_cycles=3)  # so that sensors near no point can be mixed
 COSTS = "parameters  train s  inference ms"
-channel_errors = partial(scores.by_channel, da.relative_errors)
+channel_errors = partial(metrics.by_channel, da.support.method)
 
 
 class Row(NamedTuple):
@@ -55,25 +52,25 @@ def split(
     """
     inputs, count = functions.inputs, len(functions.inputs)
     if not 0 < fraction < 1 or count < 2:
-        raise Refusal("holding out needs a --holdout between 0 and 1, and at least 2 functions")
+        raise InputError("holding out needs a --holdout between 0 and 1, and at least 2 functions")
     order = np.random.default_rng(0).permutation(count)
     if start and inputs.shape[1:] == (len(start.problem.sensors), start.problem.input_channels):
-        order = order[~experience.trained_on(start, inputs)[order]]
+        order = order[~training_range.trained_on(start, inputs)[order]]
     if not len(order):
-        raise Refusal("the model to start from has trained on all of these: add a --test file")
-    if parameters or scales.look_like_parameters(inputs, positions(functions)):
-        sketches = experience.sketch(scales.of_parameters(da.support().method, inputs), inputs)
+        raise InputError("the model to start from has trained on all of these: add a --test file")
+    if parameters or validation.look_like_parameters(inputs, positions(functions)):
+        sketches = training_range.sketch(problems.parameter_scale(inputs), inputs)
     else:
-        sketches = experience.sketch(da.channel_scale(inputs), inputs)
+        sketches = training_range.sketch(problems.channel_scale(inputs), inputs)
 
     def with_copies(first: int) -> np.ndarray:
-        return experience.among(sketches, sketches[order[:first]])
+        return training_range.among(sketches, sketches[order[:first]])
 
     wanted = min(max(round(fraction * count), 1), count - 1)
     first = bisect_left(range(wanted), wanted, key=lambda first: with_copies(first).sum())
     if (held := with_copies(first)).all():
-        raise Refusal("no function is left to train on: are they all copies? Lower --holdout")
-    return [experience.selected(functions, ~held), experience.selected(functions, held)]
+        raise InputError("no function is left to train on: are they all copies? Lower --holdout")
+    return [training_range.selected(functions, ~held), training_range.selected(functions, held)]
 
 
 def positions(functions: Functions) -> np.ndarray:
@@ -95,8 +92,9 @@ def encodings(config: da.Config, sensors: np.ndarray, d: int, cycles: int | None
     if cycles is None:
         cycles = min(m // 8, 8) if d_s == 1 and config.encoding == "tuned" else 0
     if cycles < 0:
-        raise Refusal("--sensor-cycles must be 0 or more")
-    query = (da.ENCODINGS[config.encoding](config.max_cycles)["space"],) * max(d, d_s)
+        raise InputError("--sensor-cycles must be 0 or more")
+    along = ("waves", config.max_cycles) if config.encoding == "tuned" else ("vaswani", 1)
+    query = (along,) * max(d, d_s)
     return (("waves", cycles),) * d_s if cycles else query, query
 
 
@@ -112,10 +110,10 @@ def read_functions(flags: argparse.Namespace, start: da.Model | None) -> tuple:
     if len(files) == 2 and not flags.test:  # as the shell expands data_*.npz
         files = sorted(files, key=named_test)
         if list(map(named_test, files)) != [False, True]:
-            raise Refusal("which of the two files is held out? Name it with --test")
+            raise InputError("which of the two files is held out? Name it with --test")
     parts = [part for path in files for part in read(path, flags.layout, flags.decimal)]
     if len(parts) > 2:
-        raise Refusal(f"found {len(parts)} sets of functions: give one to train, one to test")
+        raise InputError(f"found {len(parts)} sets of functions: give one to train, one to test")
     train = parts[0]
     if start:
         match_columns(columns_of(start), train.columns, "these functions")
@@ -123,7 +121,7 @@ def read_functions(flags: argparse.Namespace, start: da.Model | None) -> tuple:
             train = train._replace(inputs=inputs, sensors=start.problem.sensors)
     if len(parts) == 2:
         if "holdout" in flags:
-            raise Refusal(f"--holdout does nothing, since {files[-1]} is held out: drop it")
+            raise InputError(f"--holdout does nothing, since {files[-1]} is held out: drop it")
         test, origin = parts[1], f"from {files[-1]}"
     else:
         fraction = getattr(flags, "holdout", 0.2)
@@ -135,14 +133,15 @@ def read_functions(flags: argparse.Namespace, start: da.Model | None) -> tuple:
 
 
 def columns_of(model: da.Model) -> dict[str, Any]:
-    return experience.of(model).notes.get("columns", {})
+    return training_range.of(model).notes.get("columns", {})
 
 
 def make_task(train: Functions, test: Functions, config: da.Config, cycles: int | None) -> da.Task:
     (_, m, c_a), (_, count, c_u), d = train.inputs.shape, train.values.shape, train.points.shape[-1]
-    sizes = (m, c_a, d, c_u), (*test.inputs.shape[1:], test.points.shape[-1], test.values.shape[2])
+    test_m = test.inputs.shape[1] if test.sensors is None else m  # with positions, any number does
+    sizes = (m, c_a, d, c_u), (test_m, *(x.shape[-1] for x in test[:3]))
     if sizes[0] != sizes[1]:
-        raise Refusal(
+        raise InputError(
             "(sensors, input channels, coordinates, output channels) are "
             f"{sizes[0]} for training, but {sizes[1]} for the held-out functions"
         )
@@ -163,7 +162,8 @@ def make_task(train: Functions, test: Functions, config: da.Config, cycles: int 
     tokens, query = encodings(config, sensors, d, cycles)
     problem = da.Problem(sensors, box, tokens, query, c_a, c_u, coordinates=train.coordinates)
     if (inputs := inputs_at(sensors, test)) is None:
-        raise Refusal("the held-out functions have sensors at other positions: try --predict")
+        say(f"the {len(test.sensors)} sensors of the test functions are at other positions")
+        problem, inputs = replace(problem, test_sensors=test.sensors), test.inputs
     return da.Task(problem, da.Data(*train[:3]), da.Data(inputs, test.points, test.values))
 
 
@@ -174,7 +174,7 @@ def save_predictions(path: Path, **arrays: Any) -> None:
 def keep(path: Path, write: Callable[[Path], None]) -> None:
     """Other seeds' processes may write the same file. A read-only folder is just shown."""
     if os.access(path.parent, os.W_OK):
-        with locks.turn(path.parent):
+        with folders.turn(path.parent):
             write(path)
 
 
@@ -187,18 +187,21 @@ def check_folder(out: Path, seeds: Sequence[int]) -> None:
             run["seed"] for run in folders.derived_json(out / "result.json").get("runs", [])
         ]
         if path.exists() and seed not in finished and not (out / f"seed{seed}.npz").exists():
-            raise Refusal(f"{path} belongs to no run of ours: change --out")
+            raise InputError(f"{path} belongs to no run of ours: change --out")
 
 
 def seed_errors(out: Path, seed: int, task: da.Task) -> np.ndarray:  # (3, c_u)
     """Held-out, centred and training errors. The predictions are saved."""
-    model, seen = da.load(out / f"seed{seed}.npz"), scores.some_training(task.train)
-    test = experience.selected(task.test, ~experience.trained_on(model, task.test.inputs))
-    predicted, fitted = (da.predict(model, a, x, extrapolate=True) for a, x, _ in (test, seen))
-    training_error = channel_errors(fitted, seen.values)[0]
+    model, seen = da.load(out / f"seed{seed}.npz"), metrics.some_training(task.train)
+    fitted = da.predict(model, seen.inputs, seen.points, extrapolate=True)
+    training_error = channel_errors(model.u_scale, fitted, seen.values)[0]
+    if task.problem.test_sensors is not None:
+        model = da.with_sensors(model, task.problem.test_sensors)
+    test = training_range.selected(task.test, ~training_range.trained_on(model, task.test.inputs))
+    predicted = da.predict(model, test.inputs, test.points, extrapolate=True)
     arrays = dict(predictions=predicted, training_error=training_error, **test._asdict())
     keep(out / f"predictions{seed}.npz", partial(save_predictions, **arrays))
-    return np.vstack([channel_errors(predicted, test.values), training_error])
+    return np.vstack([channel_errors(model.u_scale, predicted, test.values), training_error])
 
 
 def variant_row(result: dict[str, Any], out: Path, task: da.Task) -> Row:
@@ -215,25 +218,20 @@ def variant_row(result: dict[str, Any], out: Path, task: da.Task) -> Row:
 
 def chosen_configs(flags: argparse.Namespace, start: da.Model | None) -> list[da.Config]:
     given = {name: x for name, x in vars(flags).items() if name in da.Config.__dataclass_fields__}
-    defaults: dict[str, Any] = {}
-    if given.get("preset", "cpu") == "cpu":
-        # With these, attention can mix sensors that are near no point.
-        defaults = dict(placement="both", heads=math.gcd(given.get("width", 4), 4))
-        if given.get("optimizer", "gauss-newton") == "gauss-newton":
-            defaults |= GENTLE
+    defaults: dict[str, Any] = dict(DEFAULTS) if given.get("preset", "cpu") == "cpu" else {}
     if start:
         if flags.sensor_cycles is not None:
-            raise Refusal("--sensor-cycles does nothing to the model to start from: drop it")
-        defaults |= settings.architecture(start.config)
+            raise InputError("--sensor-cycles does nothing to the model to start from: drop it")
+        defaults |= validation.architecture(start.config)
     variants = dict.fromkeys(flags.variant or [defaults.get("variant", 2)])
     return [da.configure(**defaults | given | {"variant": variant}) for variant in variants]
 
 
 def check_split(config: da.Config, task: da.Task, start: da.Model) -> None:
     """A model with no whole record of its functions is safe only on the split that it had."""
-    same_task = checks.adopted(config, task, None)[0].pde == start.config.pde
-    if not experience.of(start).whole and not same_task:
-        raise Refusal(
+    same_task = validation.adopted(config, task)[0].pde == start.config.pde
+    if not training_range.of(start).whole and not same_task:
+        raise InputError(
             "the model to start from does not record which functions it trained on, so a random "
             "split might hold out some of them: give new ones with --test"
         )
@@ -241,7 +239,7 @@ def check_split(config: da.Config, task: da.Task, start: da.Model) -> None:
 
 def compare(flags: argparse.Namespace) -> None:
     if flags.extrapolate:
-        raise Refusal("--extrapolate does nothing without --predict")
+        raise InputError("--extrapolate does nothing without --predict")
     start = da.load(flags.start) if flags.start else None
     configs = chosen_configs(flags, start)
     train, test, at_random = read_functions(flags, start)
@@ -251,7 +249,9 @@ def compare(flags: argparse.Namespace) -> None:
         check_split(configs[0], task, start)
     outs = [flags.out / f"variant{c.variant}" if len(configs) > 1 else flags.out for c in configs]
     for config, out in zip(configs, outs, strict=True):  # so that none is refused after hours
-        settings.check_size(da.support().method, settings.checked(config), task.problem)
+        da.check_size(config, problems.as_pde(da.support.method, task.problem))
+        if task.problem.test_sensors is not None and da.VARIANTS[config.variant].branch:
+            raise InputError(f"variant {config.variant} cannot read other sensors: take 2, 3 or 5")
         check_folder(out, flags.seeds)
 
     networks, notes = [], {"columns": train.columns}
@@ -262,61 +262,58 @@ def compare(flags: argparse.Namespace) -> None:
     say(f"\n{'variant':>13}  channel  seeds     error   centred  training  {COSTS}")
     for row in networks + simple:
         for channel, errors in enumerate(row.errors.T):
-            figures = " ".join(f"{error:>9.2e}" for error in errors)
+            figures = " ".join(f"{error:>9.2e}" for error in errors).replace("nan", "  -")
             say(f"{row.name:>13} {channel:>8} {row.seeds:>6} {figures} {row.costs}".rstrip())
     for channel in range(task.problem.output_channels):
         best = min(simple + networks, key=lambda row: row.errors[1, channel])
-        if not best.seeds:
+        if not best.seeds and not np.isnan(best.errors[1, channel]):
             say(f"channel {channel}: no network beat the row '{best.name}'")
 
 
 def apply_model(flags: argparse.Namespace) -> None:
     target = flags.out / "predictions.npz"
     if target.exists():
-        raise Refusal(f"{target} exists: change --out")
+        raise InputError(f"{target} exists: change --out")
     if len(flags.files) > 1:
-        raise Refusal("--predict takes one file")
+        raise InputError("--predict takes one file")
     plain = vars(parser().parse_args(["FILE"]))
-    for name in vars(flags).keys() - {
-        "files",
-        "predict",
-        "out",
-        "layout",
-        "decimal",
-        "extrapolate",
-    }:
+    acting = {"files", "predict", "out", "layout", "decimal", "extrapolate"}
+    for name in vars(flags).keys() - acting:
         if getattr(flags, name) != plain.get(name):
-            raise Refusal(f"{flag(name)} does nothing with --predict: drop it")
+            raise InputError(f"{flag(name)} does nothing with --predict: drop it")
     model = da.load(flags.predict)
     d = model.problem.box.shape[1]
     *others, new = read(flags.files[0], flags.layout, flags.decimal, labelled=False, d=d)
     if others:
         say("the file has a training set and a test set: predicting the test set")
     match_columns(columns_of(model), new.columns, str(flags.files[0]))
-    inputs, points, sensors = inputs_at(model.problem.sensors, new), new.points, None
+    inputs, points = inputs_at(model.problem.sensors, new), new.points
     if inputs is None:
         say(f"the file's {len(new.sensors)} sensors are at other positions than the model's")
-        inputs, sensors = new.inputs, new.sensors
+        inputs, model = new.inputs, da.with_sensors(model, new.sensors, flags.extrapolate)
     if points is None:
         saved = sorted(flags.predict.parent.glob("predictions[0-9]*.npz"))
         if not saved or (points := np.load(saved[0])["points"]).ndim == 3:
-            raise Refusal(f"{flags.files[0]} has no points to predict at: add them")
+            raise InputError(f"{flags.files[0]} has no points to predict at: add them")
         say(f"no points given, so taking those of {saved[0]}")
-    predicted = da.predict(model, inputs, points, sensors, flags.extrapolate)
+    predicted = da.predict(model, inputs, points, extrapolate=flags.extrapolate)
     flags.out.mkdir(parents=True, exist_ok=True)
     save_predictions(target, predictions=predicted, inputs=inputs, points=points)
     say(f"{target}: (functions, points, channels) = {predicted.shape}")
     if new.values is None or new.values.shape != predicted.shape:
         return
-    seen = experience.trained_on(model, inputs) if sensors is None else np.zeros(len(inputs), bool)
-    if not experience.of(model).whole:
-        warn("this model does not record all that it trained on, so some of these may be among it")
+    seen = training_range.trained_on(model, inputs)
+    sure = training_range.of(model).whole and (not model.moved or model.moved.includes_old)
+    if not sure:
+        warn(training_range.CANNOT_TELL)
     if seen.any():
         warn(f"{seen.sum()} of these {len(seen)} functions were trained on, and so are not scored")
     if not seen.all():
-        errors = channel_errors(predicted[~seen], new.values[~seen])
-        for channel, (error, centred) in enumerate(errors.T):
-            say(f"channel {channel}: error {error:.2e}, centred {centred:.2e}")
+        scored = model.u_scale, predicted[~seen], new.values[~seen]
+        metrics.say_left_out(metrics.errors(da.support.method, *scored))
+        for channel, (error, centred) in enumerate(channel_errors(*scored).T):
+            if not np.isnan(error):
+                say(f"channel {channel}: error {error:.2e}, centred {centred:.2e}")
 
 
 def parser() -> argparse.ArgumentParser:

@@ -15,7 +15,7 @@ from measure import ROUNDS, Trainer, step_times
 
 import deeponet_attention as da
 from deeponet_support.settings import acting
-from solvers import Refusal, one_lapack_thread
+from solvers import InputError, one_lapack_thread
 
 SHORT = 20  # seconds
 GAIN = 1.03  # a change is kept if it lowers the error by this factor
@@ -55,7 +55,7 @@ def search(pde: str, loss: str, done: Callable[[], list]) -> Generator[Job, None
         if not find(done(), **name):
             yield name, partial(trial, name["settings"], seconds)
         if not (found := find(done(), **name)):
-            raise Refusal("a trial failed, so the search cannot go on")
+            raise InputError("a trial failed, so the search cannot go on")
         return found[0].get("error_mean", math.inf)
 
     def kept(flags: Record, seconds: int | None) -> Generator[Job, None, bool]:

@@ -28,7 +28,7 @@ from report import UNTIMED
 from verdicts import PAIRS
 
 import deeponet_attention as da
-from solvers import Refusal
+from solvers import InputError
 
 Measurement = tuple[str, Record]  # a function of measure.py, or "deepxde"; and its arguments
 PARTS = *UNTIMED, "presets", "steps", "scaling", "search", "peer", "report"
@@ -76,7 +76,7 @@ def peer_plan(loss: str, done: Callable[[], list[Record]]) -> Iterator[Measureme
     """Our `dr` runs; then DeepXDE, tuned and as published, for as long as variant 2 took."""
     searched = find(done(), part="search", loss=loss)
     if not searched:
-        raise Refusal("the part `peer` needs the results of `search`: run that first")
+        raise InputError("the part `peer` needs the results of `search`: run that first")
     yield from (("training", dict(pde="dr", loss=loss, variant=v)) for v in (1, 2))
     ours = find(done(), part="peer", loss=loss, variant=2)[0]
     seconds = round(ours["train_seconds"] + ours["compile_seconds"])
@@ -98,7 +98,7 @@ def peer(python: str, data: Path, validation: bool, settings: Record) -> Record:
 def part_jobs(part: str, flags: argparse.Namespace, data: Path) -> Iterator[Job]:
     recorded = find(read(flags.results), part=part)
     if part not in UNTIMED and any(r["machine"] != jobs.machine() for r in recorded):
-        raise Refusal(f"`{part}` was begun on another machine or versions: change --results")
+        raise InputError(f"`{part}` was begun on another machine or versions: change --results")
     for kind, settings in plan(part, lambda: read(flags.results)):
         name: Record = dict(part=part, kind=kind, settings=settings, seed=0)
         if kind in ("training", "resumable"):
@@ -109,7 +109,7 @@ def part_jobs(part: str, flags: argparse.Namespace, data: Path) -> Iterator[Job]
         elif flags.peer_python or jobs.finished(name, flags.results):
             yield name, partial(peer, flags.peer_python, data, part == "search", settings)
         else:
-            raise Refusal("give --peer-python, a Python that has DeepXDE and PyTorch")
+            raise InputError("give --peer-python, a Python that has DeepXDE and PyTorch")
 
 
 def main(argv: list[str] | None = None) -> int:

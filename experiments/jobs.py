@@ -18,7 +18,7 @@ from typing import Any
 from deeponet_support import flags, host, locks
 from deeponet_support.checkpoints import LACKING_IN_FORMAT_1, write_text
 from deeponet_support.settings import acting
-from solvers import Refusal
+from solvers import InputError
 
 HERE = Path(__file__).resolve().parent
 FORMAT = 2
@@ -65,7 +65,7 @@ def read(path: Path) -> list[Record]:
             return list(map(migrated, results["records"]))
     except (ValueError, KeyError, TypeError):
         pass
-    raise Refusal(f"{path} is not a file of results of format 1 to {FORMAT}: change --results")
+    raise InputError(f"{path} is not a file of results of format 1 to {FORMAT}: change --results")
 
 
 def write(path: Path, records: list[Record]) -> None:
@@ -98,7 +98,7 @@ def in_new_process(command: list[str]) -> Record:
         else:
             status = process.wait()
     if status:
-        raise Refusal(f"this measurement failed: {' '.join(command)}")
+        raise InputError(f"this measurement failed: {' '.join(command)}")
     return json.loads(printed.splitlines()[-1]) | memory
 
 
@@ -121,7 +121,7 @@ def finished(name: Record, path: Path) -> bool:
             if record["settings"] == name["settings"]:
                 if "config" not in name:
                     return True
-                raise Refusal(f"{path} has this run with other preset values: change --results")
+                raise InputError(f"{path} has this run with other preset values: change --results")
     return False
 
 

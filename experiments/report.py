@@ -22,7 +22,7 @@ from deeponet_support.checkpoints import write_text
 from deeponet_support.console import say
 from deeponet_support.fingerprints import shapes
 from deeponet_support.flags import flag
-from solvers import Refusal
+from solvers import InputError
 
 VARIANTS = " | ".join(f"Variant {v}" for v in da.VARIANTS)
 SETTINGS = "width layers train_functions heads max_cycles functions points steps learning_rate"
@@ -260,12 +260,12 @@ def study_tables(records: list[Record]) -> dict[str, str]:
 
 def check_study(records: list[Record]) -> None:
     if not records:
-        raise Refusal("the file has no results: check --results")
+        raise InputError("the file has no results: check --results")
     if any("steps" in r["settings"] for r in find(records, part="cells")):
-        raise Refusal("the file holds a trial made with --steps, which is not the study")
+        raise InputError("the file holds a trial made with --steps, which is not the study")
     configs = [run["config"] for run in find(records, part="cells")]
     if any(config["preset"] != "cpu" and config["optimizer"] != "adam" for config in configs):
-        raise Refusal("the file holds cells made with --optimizer, which are not the paper's")
+        raise InputError("the file holds cells made with --optimizer, which are not the paper's")
 
 
 def write_study(records: list[Record], docs: Path) -> None:
@@ -308,5 +308,5 @@ def benchmark_tables(records: list[Record]) -> dict[str, str]:
 
 def write_benchmark(records: list[Record], docs: Path) -> None:
     if not records:
-        raise Refusal("the file has no results: run a part first, or check --results")
+        raise InputError("the file has no results: run a part first, or check --results")
     publish(benchmark_tables(records), docs)

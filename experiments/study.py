@@ -39,7 +39,7 @@ from verdicts import DEPARTURES, DEPTHS, FOLLOWED, MODELS, PAIRS
 import deeponet_attention as da
 from deeponet_support import host
 from deeponet_support.flags import flag
-from solvers import Refusal
+from solvers import InputError
 
 MAIN = HERE.parent / "deeponet_attention.py"
 SHARED = "preset", "optimizer", "steps"  # flags that go to every cell
@@ -108,7 +108,7 @@ def train(
         left = None if deadline is None else deadline - time.monotonic()
         ended = subprocess.run(arguments, stdout=log, stderr=log, timeout=left, env=variables)
         if ended.returncode:
-            raise Refusal(f"exit status {ended.returncode}; see {log.name}")
+            raise InputError(f"exit status {ended.returncode}; see {log.name}")
     runs = json.loads((place / "result.json").read_bytes())["runs"]
     run = next(run for run in runs if run["seed"] == seed)
     with np.load(place / f"seed{seed}.npz") as saved:
@@ -135,7 +135,7 @@ def timing_jobs(rivals: list[Record], results: Path) -> Iterator[Job]:
         found = next((record for cell, record in timed() if cell == settings), None)
         found = found or jobs.measured("cell_times", cells=[settings])["cells"][0]
         if "failure" in found:
-            raise Refusal(found["failure"])
+            raise InputError(found["failure"])
         return found
 
     for name in names:
@@ -156,7 +156,7 @@ def baseline_jobs(side: Record, flags: argparse.Namespace) -> Generator[Job, Non
     timing = dict(part="baseline time", settings=best, seed=0)
     yield timing, partial(baseline.equal_time, **best)
     if not (timed := find(read(flags.results), **timing)):
-        raise Refusal("variant 1 could not be timed beside variant 2")
+        raise InputError("variant 1 could not be timed beside variant 2")
     steps = timed[0]["steps"]
     for run in find(read(flags.results), part="baseline", **best):
         if abs(run["settings"]["steps"] / steps - 1) <= 0.1:  # timings differ this much by chance
@@ -249,17 +249,17 @@ def main(argv: list[str] | None = None) -> int:
 
     def work() -> list[str]:
         if not cells(flags):
-            raise Refusal("no cell fits: depths above 1 belong to --pde dr --variant 2")
+            raise InputError("no cell fits: depths above 1 belong to --pde dr --variant 2")
         changed = flags.preset != "cpu" or flags.steps or flags.optimizer
         if changed and (flags.controls or flags.departures):
             mode = "--controls" if flags.controls else "--departures"
-            raise Refusal(f"{mode} is about the default: drop --preset, --steps, --optimizer")
+            raise InputError(f"{mode} is about the default: drop --preset, --steps, --optimizer")
         if flags.departures and not list(plan(flags)):
-            raise Refusal("--departures follows variants 1 and 2 on dr with data: drop the filters")
+            raise InputError("--departures follows variants 1 and 2 on dr with data: drop the filters")
         if flags.controls and (2 not in flags.variant or 1 not in flags.depth):
-            raise Refusal("--controls needs variant 2 at depth 1: drop --variant and --depth")
+            raise InputError("--controls needs variant 2 at depth 1: drop --variant and --depth")
         if flags.minutes is not None and not 0 < flags.minutes <= 10**6:
-            raise Refusal(f"--minutes must be above 0 and at most 10^6, not {flags.minutes}")
+            raise InputError(f"--minutes must be above 0 and at most 10^6, not {flags.minutes}")
         if flags.report:
             report.write_study(read(flags.results), flags.docs)
             return []

@@ -63,7 +63,7 @@ def test_a_part_resumes_after_a_failure(tmp_path, monkeypatch, capsys):
     def fails_once(command):
         asked.append(json.loads(command[-1])["pde"])
         if len(asked) == 2:
-            raise da.Refusal("this measurement failed")
+            raise da.InputError("this measurement failed")
         return {}
 
     monkeypatch.setattr(jobs, "in_new_process", fails_once)

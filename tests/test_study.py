@@ -87,7 +87,7 @@ def test_the_times_survive_a_cell_that_fails(tmp_path, monkeypatch, capsys):
 
     def in_this_process(kind, cells):
         if len(cells) == 3:
-            raise da.Refusal("the process died")
+            raise da.InputError("the process died")
         return measure.cell_times(cells)
 
     monkeypatch.setattr(da, "configure", lambda **settings: configure(**settings | tiny))

@@ -101,7 +101,7 @@ RIGHT = {
 
 @pytest.mark.parametrize("cause", WRONG)
 def test_a_mistake_is_refused_with_its_name(cause):
-    with pytest.raises(da.Refusal, match=cause):
+    with pytest.raises(da.InputError, match=cause):
         tried(**WRONG[cause])
 
 

@@ -10,7 +10,7 @@ from typing import IO, Any
 import numpy as np
 import scipy.io
 
-from solvers import Refusal
+from solvers import InputError
 
 MAX_BYTES = 2 * 10**9  # of the arrays that are read, once unpacked
 OTHER_FORMATS = {  # by how they begin
@@ -111,16 +111,16 @@ def read_arrays(path: Path, wanted: Collection[str]) -> dict[str, Any]:
         start = file.read(16)
     suffix = path.suffix.lower()
     if not start:
-        raise Refusal(f"{path} is empty")
+        raise InputError(f"{path} is empty")
     for mark, fault in OTHER_FORMATS.items():
         if start.startswith(mark):
-            raise Refusal(f"{path} {fault}")
+            raise InputError(f"{path} {fault}")
     if not start.startswith((b"PK", b"MATLAB")) and suffix not in (".npz", ".mat"):
-        raise Refusal(f"{path} is not an .npz file, a .mat file or a folder of CSV tables")
+        raise InputError(f"{path} is not an .npz file, a .mat file or a folder of CSV tables")
     try:
         is_mat = not start.startswith(b"PK") and (start[:6] == b"MATLAB" or suffix == ".mat")
         return (_read_mat if is_mat else _read_npz)(path, wanted)
     except _Refused as error:
-        raise Refusal(f"{path} {error}") from None
+        raise InputError(f"{path} {error}") from None
     except Exception as error:  # zipfile, zlib, pickle, NumPy and SciPy each fail in their own way
-        raise Refusal(f"{path} is cut short or damaged: save or copy it again") from error
+        raise InputError(f"{path} is cut short or damaged: save or copy it again") from error

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from solvers import Refusal
+from solvers import InputError
 
 MAX_BYTES = 10**8
 TIME = r".?s|\w*sec\w*|min\w*|h|hrs?|hours?|d|days?|weeks?|months?|a|yrs?|years?|steps?"
@@ -35,11 +35,11 @@ class Table(NamedTuple):
 
 def _lines(path: Path) -> list[str]:
     if path.stat().st_size > MAX_BYTES:
-        raise Refusal(f"{path} is past the limit of {MAX_BYTES / 1e6:g} MB: save it as .npz")
+        raise InputError(f"{path} is past the limit of {MAX_BYTES / 1e6:g} MB: save it as .npz")
     raw = path.read_bytes()
     text = raw.decode(json.detect_encoding(raw), "surrogateescape")  # labels stay distinct
     if not text.strip():
-        raise Refusal(f"{path} is empty")
+        raise InputError(f"{path} is empty")
     return text.rstrip("\x1a").splitlines(keepends=True)
 
 
@@ -73,7 +73,7 @@ def _header_and_rows(path: Path, channel: str, labelled: bool) -> tuple[list[str
                 rows = [(start + 1 + reader.line_num, [*map(_bare, row)]) for row in reader]
                 return cells, {number: row for number, row in rows if any(row)}
     wanted = f"'{channel}'" if labelled else "x, y, z or t"
-    raise Refusal(
+    raise InputError(
         f"{path} has no header with the columns 'function' and {wanted}. "
         f"It begins {_bare(lines[0])[:200]!r}"
     )
@@ -93,10 +93,10 @@ def _decimal_mark(path: Path, cells: list[tuple[int, str]]) -> str:
             proofs[max(".,", key=cell.rfind)] = line, cell
     if len(proofs) == 2:
         where = " and ".join(f"{cell!r} on line {line}" for line, cell in proofs.values())
-        raise Refusal(f"{path} mixes decimal points and commas: {where}")
+        raise InputError(f"{path} mixes decimal points and commas: {where}")
     if marked and not proofs:
         line, cell = marked[0]
-        raise Refusal(
+        raise InputError(
             f"{path}, line {line}: {cell!r} may have decimals or thousands; "
             "choose with --decimal point or --decimal comma"
         )
@@ -113,7 +113,7 @@ def _number(path: Path, line: int, cell: str, mark: str) -> float:
     except ValueError:
         number = math.nan
     if not math.isfinite(number):
-        raise Refusal(f"{path}, line {line}: {cell!r} is not a finite number")
+        raise InputError(f"{path}, line {line}: {cell!r} is not a finite number")
     return number
 
 
@@ -162,13 +162,13 @@ def read_table(
     try:
         titles, rows = _header_and_rows(path, channel, labelled)
     except csv.Error as error:
-        raise Refusal(f"{path} is not a CSV table: {error}") from error
+        raise InputError(f"{path} is not a CSV table: {error}") from error
     header = list(map(_name, titles))
     units = dict(zip(header, map(_unit, titles), strict=True))
     coordinates = [name for name in COORDINATES if name in header]
     for name in coordinates:
         if not re.fullmatch(f"{COORDINATES[name]}|{PURE}", units[name].lower()):
-            raise Refusal(
+            raise InputError(
                 f"{path}: the column {name!r} is in {units[name]!r}, which is no unit for that "
                 f"coordinate. Call it {channel}_{name} if it is a channel, or else drop the unit"
             )
@@ -178,16 +178,16 @@ def read_table(
         channels = []
     used = ["function", *coordinates, *channels]
     if any(header.count(name) > 1 for name in used):
-        raise Refusal(f"{path} names a column twice: {', '.join(header)}")
+        raise InputError(f"{path} names a column twice: {', '.join(header)}")
     if not rows:
-        raise Refusal(f"{path} has a header, but no rows")
+        raise InputError(f"{path} has a header, but no rows")
 
     label, *columns = (header.index(name) for name in used)
     for line, row in rows.items():
         if len(row) <= max([label, *columns]) or any(row[len(header) :]):
-            raise Refusal(f"{path}, line {line}: {len(row)} cells under {len(header)} columns")
+            raise InputError(f"{path}, line {line}: {len(row)} cells under {len(header)} columns")
         if not row[label]:
-            raise Refusal(f"{path}, line {line}: the function's label is missing")
+            raise InputError(f"{path}, line {line}: the function's label is missing")
     if decimal:
         mark = {"point": ".", "comma": ","}[decimal]
     else:
@@ -208,13 +208,13 @@ def read_table(
             continue
         if function := _told_apart(places, cells):
             name = name or f"column {i + 1}"
-            raise Refusal(
+            raise InputError(
                 f"{path}: function {function} has rows that differ in {name}, but in no "
                 f"coordinate. If {name} holds a coordinate, call it x, y, z or t; if not, delete it"
             )
         if function := _scattered_position(name, places, cells):
             name = name or f"column {i + 1}"
-            raise Refusal(
+            raise InputError(
                 f"{path}: {name} changes from point to point of function {function}. If {name} "
                 "holds a coordinate, call it x, y, z or t; if not, delete it"
             )

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.spatial import KDTree
 
-from deeponet_attention import unit_box, unit_grid
 from deeponet_support.console import say
-from solvers import Refusal
+from deeponet_support.problems import unit_box
+from solvers import InputError, unit_grid
 
 from .array_files import read_arrays
 from .csv_tables import Table, read_table
@@ -54,7 +54,7 @@ def _joined(name: str, entries: list) -> np.ndarray:
         array = np.array(entries)
     except ValueError:
         need = "all functions need the same number of sensors, and of points"
-        raise Refusal(f"'{name}' holds arrays of different sizes: {need}") from None
+        raise InputError(f"'{name}' holds arrays of different sizes: {need}") from None
     if array.ndim == 3 and array.shape[1] == 1 and isinstance(entries[0], np.ndarray):
         return array[:, 0] if array.shape[2] > 3 else array  # MATLAB saves a vector as a row
     return array
@@ -64,12 +64,12 @@ def _numbers(name: str, array: Any) -> np.ndarray:
     if isinstance(array, list):
         array = _joined(name, array)
     if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf" or array.ndim == 0:
-        raise Refusal(f"'{name}' is not an array of real numbers")
+        raise InputError(f"'{name}' is not an array of real numbers")
     if array.size == 0:
-        raise Refusal(f"'{name}' is empty")
+        raise InputError(f"'{name}' is empty")
     if not np.isfinite(array).all():
         index = np.unravel_index(np.isfinite(array).argmin(), array.shape)
-        raise Refusal(f"'{name}' holds NaN or infinity, first at {list(map(int, index))}")
+        raise InputError(f"'{name}' holds NaN or infinity, first at {list(map(int, index))}")
     return array if array.dtype in (np.float32, np.float64) else array.astype(float)
 
 
@@ -83,11 +83,11 @@ def _aligned(inputs: np.ndarray, points: Any = None, values: Any = None) -> Func
     """One entry for each function. Every other layout ends here, for its checks."""
     for name, array in ("inputs", inputs), ("values", values):
         if array is not None and array.ndim not in (2, 3):
-            raise Refusal(f"{name} have shape {array.shape}: {BY_ROWS}")
+            raise InputError(f"{name} have shape {array.shape}: {BY_ROWS}")
     inputs = np.atleast_3d(inputs)
     if points is None:
         if values is not None:
-            raise Refusal("there are values, but no points")
+            raise InputError("there are values, but no points")
         return Functions(inputs)
 
     count = None if values is None else values.shape[1]
@@ -98,20 +98,20 @@ def _aligned(inputs: np.ndarray, points: Any = None, values: Any = None) -> Func
         points = points[..., None]  # each function has its own points on a line
     if points.ndim > 3 or points.shape[-1] > 3:
         need = "need (P, d) or (N, P, d), with d <= 3. Are they transposed?"
-        raise Refusal(f"points have shape {points.shape}: {need}")
+        raise InputError(f"points have shape {points.shape}: {need}")
     if points.ndim == 3 and len(points) != len(inputs):
-        raise Refusal(f"{len(inputs)} input functions, but points for {len(points)}")
+        raise InputError(f"{len(inputs)} input functions, but points for {len(points)}")
     if values is not None:
         values = np.atleast_3d(values)
         fits = len(values) == len(inputs) and count == points.shape[-2]
         if not fits and len(values) == points.shape[-2]:
-            raise Refusal(f"values of shape {values.shape[:2]} look transposed: {BY_ROWS}")
+            raise InputError(f"values of shape {values.shape[:2]} look transposed: {BY_ROWS}")
         if len(values) != len(inputs):
             if len(values) == inputs.shape[1]:
-                raise Refusal(f"inputs of shape {inputs.shape[:2]} look transposed: {BY_ROWS}")
-            raise Refusal(f"{len(inputs)} input functions, but values for {len(values)}")
+                raise InputError(f"inputs of shape {inputs.shape[:2]} look transposed: {BY_ROWS}")
+            raise InputError(f"{len(inputs)} input functions, but values for {len(values)}")
         if count != points.shape[-2]:
-            raise Refusal(f"{points.shape[-2]} points, but {count} values for each function")
+            raise InputError(f"{points.shape[-2]} points, but {count} values for each function")
     if points.ndim == 3 and (points == points[0]).all():
         points = points[0]
     return Functions(inputs, points, values)
@@ -121,7 +121,7 @@ def _stack(groups: dict[Any, Any], what: str) -> np.ndarray:
     (first, rows), *others = groups.items()
     for label, other in others:
         if len(other) != len(rows):
-            raise Refusal(
+            raise InputError(
                 f"function {first} has {len(rows)} {what}, but function {label} has "
                 f"{len(other)}: all need the same number"
             )
@@ -131,7 +131,7 @@ def _stack(groups: dict[Any, Any], what: str) -> np.ndarray:
 def _rows(inputs: np.ndarray, points: Any = None, values: Any = None) -> Functions:
     """One row for each point, with its function's readings repeated. Rows may be in any order."""
     if points is None:
-        raise Refusal("there are inputs, but no points")
+        raise InputError("there are inputs, but no points")
     if points.ndim == 3:  # still grouped as (function, point, ...)
         inputs, points = (x.reshape(-1, *x.shape[2:]) for x in (inputs, points))
         values = None if values is None else values.reshape(-1, *values.shape[2:])
@@ -139,7 +139,7 @@ def _rows(inputs: np.ndarray, points: Any = None, values: Any = None) -> Functio
     values = None if values is None else _positions(values, len(inputs))
     lengths = [len(x) for x in (inputs, points, values) if x is not None]
     if len(set(lengths)) > 1:
-        raise Refusal(f"inputs, points and values need a row for each point, but have {lengths}")
+        raise InputError(f"inputs, points and values need a row for each point, but have {lengths}")
     groups: dict[bytes, list[int]] = {}
     for i, row in enumerate(inputs):
         groups.setdefault(row.tobytes(), []).append(i)
@@ -173,7 +173,7 @@ def _burgers(inputs: np.ndarray, output: Any) -> Readings:
         same = partial(_aligned, inputs)
         return {"burgers-tx": Reading(same), "burgers-xt": Reading(same, offered=False)}
     if output.ndim != 3:
-        raise Refusal(f"'output' has shape {output.shape}: need (N, t, x)")
+        raise InputError(f"'output' has shape {output.shape}: need (N, t, x)")
 
     def read(u: np.ndarray) -> Functions:
         functions = _aligned(inputs, unit_grid(*u.shape[1:]), u.reshape(len(u), -1))
@@ -200,7 +200,7 @@ def _grid_forms(x: Any) -> dict[str, Any]:
         forms["first"] = np.moveaxis(x, 1, -1)  # as PyTorch keeps them
     if not forms:
         need = f"a 1-, 2- or 3-D grid, with at most {MAX_CHANNELS} channels before or after it"
-        raise Refusal(f"an array has shape {x.shape}: each function needs {need}")
+        raise InputError(f"an array has shape {x.shape}: each function needs {need}")
     return forms
 
 
@@ -257,7 +257,7 @@ def _candidates(arrays: dict, layout: str | None, labelled: bool) -> dict[str, l
     if not found:
         wanted = "; or ".join(parts[0].replace(" ", ", ") for _, parts in LAYOUTS.values())
         fault = faults[0] if faults else "no known layout fits"
-        raise Refusal(f"{fault}. The keys that are read are {wanted}")
+        raise InputError(f"{fault}. The keys that are read are {wanted}")
     if layout and (family := layout.split("-")[0]) in found:
         return {family: found[family]}
     if labelled:
@@ -292,12 +292,12 @@ def _choose(arrays: dict, layout: str | None, labelled: bool) -> tuple[str, list
                 options[name] = [part[name] for part in parts]
                 used[name] = [key for keys in present for key in keys if key in arrays]
     if not options:
-        raise Refusal("its training and test arrays are laid out differently")
+        raise InputError("its training and test arrays are laid out differently")
     offered = [name for name in options if all(reading.offered for reading in options[name])]
     if layout not in options and (layout or len(offered) != 1):
         problem = "can be read in several ways" if offered else "its layout is in doubt"
         problem = f"cannot be read as {layout}" if layout else problem
-        raise Refusal(f"{problem}; choose --layout {' or --layout '.join(offered or options)}")
+        raise InputError(f"{problem}; choose --layout {' or --layout '.join(offered or options)}")
     name = layout or offered[0]
     return name, used[name], [reading.read() for reading in options[name]]
 
@@ -305,13 +305,13 @@ def _choose(arrays: dict, layout: str | None, labelled: bool) -> tuple[str, list
 def _refuse_dropped_keys(arrays: dict[str, Any], name: str, used: list[str]) -> None:
     for key in sorted(arrays.keys() - used):
         if re.fullmatch(r"(test_)?(inputs|points|values|sensors)|\w_(train|test)\d?", key):
-            raise Refusal(f"layout {name} has no place for '{key}': complete or drop it")
+            raise InputError(f"layout {name} has no place for '{key}': complete or drop it")
         if key not in ("x", "y", "z", "t") or not name.startswith(("fno", "burgers")):
             continue
         axis = np.squeeze(arrays[key])
         steps = np.diff(axis) if axis.ndim == 1 and axis.dtype.kind in "iuf" else np.zeros(0)
         if not np.allclose(steps, steps[:1], 1e-2, 0):
-            raise Refusal(f"layout {name} is an even grid, but '{key}' is not: use plain keys")
+            raise InputError(f"layout {name} is an even grid, but '{key}' is not: use plain keys")
 
 
 def _with_sensors(part: Functions, key: str, arrays: dict[str, Any]) -> Functions:
@@ -320,10 +320,10 @@ def _with_sensors(part: Functions, key: str, arrays: dict[str, Any]) -> Function
         sensors = _positions(_numbers(key, arrays[key]), m)
         if sensors.ndim != 2 or len(sensors) != m:
             hint = ": is either array transposed?"
-            raise Refusal(f"'{key}' has shape {sensors.shape}, for {m} readings{hint}")
+            raise InputError(f"'{key}' has shape {sensors.shape}, for {m} readings{hint}")
         return part._replace(sensors=sensors)
     if part.sensors is None and m <= MAX_CHANNELS < channels:
-        raise Refusal(
+        raise InputError(
             f"inputs have {m} sensors of {channels} channels. If so, give 'sensors'; "
             "if they are transposed, put the channels last"
         )
@@ -346,8 +346,10 @@ def sensor_order(given: np.ndarray, wanted: np.ndarray) -> np.ndarray | None:
     if given.shape != wanted.shape:
         return None
     given, wanted = map(unit_box(wanted).standardise, (given, wanted))
+    gap = KDTree(wanted).query(wanted, k=[2])[0].min()
+    rounding = np.clip(gap / 4, 1e-6, 1e-4)  # as to four decimals
     for order in np.arange(len(given)), KDTree(given).query(wanted)[1]:
-        if np.abs(given[order] - wanted).max() <= 1e-6 and len(set(order)) == len(order):
+        if np.abs(given[order] - wanted).max() <= rounding and len(set(order)) == len(order):
             return order
     return None
 
@@ -357,11 +359,11 @@ def match_columns(known: Mapping[str, Any], new: Mapping[str, Any], whose: str) 
     for role in known.keys() & new.keys():
         old, now = known[role], new[role]
         if old and now and list(old) != list(now):
-            raise Refusal(f"the {role} of {whose} are {list(now)}, not {list(old)}: rename them")
+            raise InputError(f"the {role} of {whose} are {list(now)}, not {list(old)}: rename them")
         for name in old.keys() & now.keys():
             units = [re.sub(r"[^ -~]", "?", unit) for unit in (old[name], now[name])]
             if all(units) and units[0] != units[1]:
-                raise Refusal(f"{name} is in {units[1]} in {whose}, not {units[0]}: convert it")
+                raise InputError(f"{name} is in {units[1]} in {whose}, not {units[0]}: convert it")
 
 
 def _paired(inputs: Table, values: Table) -> dict[str, np.ndarray]:
@@ -372,7 +374,7 @@ def _paired(inputs: Table, values: Table) -> dict[str, np.ndarray]:
         labels = plain if all(len(set(each)) == len(each) for each in plain) else labels
     if unpaired := set(labels[0]) ^ set(labels[1]):
         both = f"{inputs.path} and {values.path.name}"
-        raise Refusal(f"function {min(unpaired)} is in only one of the two tables, {both}")
+        raise InputError(f"function {min(unpaired)} is in only one of the two tables, {both}")
     rows = dict(zip(labels[1], values.functions.values(), strict=True))
     return {label: rows[label] for label in labels[0]}
 
@@ -385,16 +387,16 @@ def _from_tables(inputs: Table, values: Table | None) -> Functions:
         for i, label in enumerate(inputs.functions):
             if (order := sensor_order(readings[i, :, :d_s], sensors)) is None:
                 fault = f"function {label} has sensors at other positions than the first"
-                raise Refusal(f"{inputs.path}: {fault}, but all must share them")
+                raise InputError(f"{inputs.path}: {fault}, but all must share them")
             readings[i] = readings[i, order]
     columns = {"sensor coordinates": inputs.coordinates, "input channels": inputs.channels}
     if values is None:
         return Functions(readings[..., d_s:], sensors=sensors, columns=columns)
     if not (d := len(values.coordinates)):
         found = ", ".join(["function", *values.channels, *values.ignored])
-        raise Refusal(f"{values.path} needs a coordinate column, x, y, z or t. It has {found}")
+        raise InputError(f"{values.path} needs a coordinate column, x, y, z or t. It has {found}")
     if d > 3:
-        raise Refusal(f"{values.path} has the coordinates x, y, z and t: the limit is 3")
+        raise InputError(f"{values.path} has the coordinates x, y, z and t: the limit is 3")
     rows = _stack(_paired(inputs, values), f"points in {values.path}")
     known = rows[..., d:] if values.channels else None
     functions = _aligned(readings[..., d_s:], rows[..., :d], known)
@@ -409,7 +411,7 @@ def _read_folder(folder: Path, decimal: str | None, labelled: bool) -> list[Func
         if name not in files:
             if needed:
                 tables = ", ".join(sorted(file for file in files if file.endswith(".csv")))
-                raise Refusal(f"{folder} has no {name}. Its tables are: {tables or 'none'}")
+                raise InputError(f"{folder} has no {name}. Its tables are: {tables or 'none'}")
             return None
         found = read_table(files[name], channel, decimal, labelled=needed)
         ignored = f"; ignored {', '.join(found.ignored)}" if found.ignored else ""
@@ -438,11 +440,11 @@ def read(
     settles what their shape would have.
     """
     if not path.exists():
-        raise Refusal(f"{path} does not exist")
+        raise InputError(f"{path} does not exist")
     if path.is_dir() or path.name.lower() in ("inputs.csv", "values.csv"):
         return _read_folder(path if path.is_dir() else path.parent, decimal, labelled)
     if path.suffix.lower() == ".csv":
-        raise Refusal(f"{path}: CSV data is a folder that holds inputs.csv and values.csv")
+        raise InputError(f"{path}: CSV data is a folder that holds inputs.csv and values.csv")
 
     arrays = read_arrays(path, KEYS)
     try:
@@ -455,7 +457,7 @@ def read(
             _refuse_dropped_keys(arrays, name, taken)
     except ValueError as error:
         keys_found = ", ".join(arrays) or "none"
-        raise Refusal(f"{path} (keys: {keys_found}): {error}") from None
+        raise InputError(f"{path} (keys: {keys_found}): {error}") from None
     ignored = ", ".join(key for key in arrays if key not in taken)
     say(f"{path}: layout {name} ({', '.join(used)})" + (f"; ignored {ignored}" if ignored else ""))
     return [_on_a_line(part) for part in parts] if d == 1 else parts

@@ -1,50 +1,46 @@
 """What a model has seen. It is never scored on that, nor asked about what lies far beyond it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-import jax
 import numpy as np
-from numpy.typing import ArrayLike
 from scipy.spatial import KDTree
 
-from solvers import Refusal
+from solvers import InputError
 
-from . import checks
-from .console import warn
-
-if TYPE_CHECKING:
-    from deeponet_attention import Data, Model, Scale
+from .method import Data
+from .problems import Model, Scale
+from .validation import arrays
 
 COPY = 1e-5  # of a function's size: two that are this close differ only in how they were saved
 FLOAT32 = 2.0**-23  # of a reading: twice the most that rounding to float32 can move it
 LARGER = 4  # readings may span this many times the range of those in training
 SLACK = 0.25  # in standard deviations: a function's mean and size may always differ this much
-MARGIN = 0.2  # of the box's side, by which a point may lie outside it
+MARGIN = 0.02  # of the box's side, by which a point may always lie beyond those of training
 REMEDY = "check the units, or give extrapolate=True or --extrapolate"
+CANNOT_TELL = "cannot tell if these functions were trained on, so their error is no test error"
 Rows = TypeVar("Rows", bound=Any)  # `Data`, or another named tuple with its three fields
 
 
 @dataclass(frozen=True, eq=False)
-class Experience:
+class TrainingRange:
     readings: np.ndarray  # (2, c_a): the lowest and the highest in training, standardised
     means_and_sizes: np.ndarray  # (2, 2, c_a): likewise, of whole functions; NaN if not known
     sketches: np.ndarray  # (N, 5): enough of each training function to know it again
     whole: bool  # whether those are all the functions that it has ever trained on
     notes: Mapping[str, Any] = field(default_factory=dict)  # the caller's, such as column names
+    points: np.ndarray | None = None  # (2, d): the corners of where it answers
 
 
-def unknown(channels: int) -> Experience:
+def unknown(channels: int) -> TrainingRange:
     """For a model that kept no record. Few readings lie 25 standard deviations out."""
     readings = np.outer([-25.0, 25.0], np.ones(channels))
-    return Experience(readings, np.full((2, 2, channels), np.nan), np.zeros((0, 5)), whole=False)
+    return TrainingRange(readings, np.full((2, 2, channels), np.nan), np.zeros((0, 5)), whole=False)
 
 
-def of(model: Model) -> Experience:
-    return model.experience or unknown(model.problem.input_channels)
+def of(model: Model) -> TrainingRange:
+    return model.training_range or unknown(model.problem.input_channels)
 
 
 def sketch(a_scale: Scale, inputs: np.ndarray) -> np.ndarray:  # (N, m, c_a) -> (N, 5)
@@ -67,7 +63,7 @@ def sketch(a_scale: Scale, inputs: np.ndarray) -> np.ndarray:  # (N, m, c_a) -> 
 
 
 def means_and_sizes(
-    a_scale: Scale, inputs: np.ndarray, shares: ArrayLike | None = None
+    a_scale: Scale, inputs: np.ndarray, weights: np.ndarray | None = None
 ) -> np.ndarray:  # (N, m, c_a) -> (N, 2, c_a)
     """The mean and the root mean square of each standardised function."""
 
@@ -75,27 +71,42 @@ def means_and_sizes(
         mean, square = (np.average(x, axis=0, weights=weights) for x in (a, a**2))
         return [mean, square**0.5]
 
-    weights = None if shares is None else np.asarray(shares)
     return np.array([of_function(a_scale.standardise(a)) for a in inputs])
 
 
-def gained(
-    a_scale: Scale, inputs: np.ndarray, start: Model | None, notes: Mapping | None
-) -> Experience:
-    """That of a model which trains on these inputs, after all that `start` did."""
+def reach(box: np.ndarray, points: np.ndarray | None = None) -> np.ndarray:
+    """The corners of the points, or else of the box, widened by the largest gap between them."""
+    side = np.ptp(box, axis=0)
+    margin = np.maximum(MARGIN * side, 1e-6 * np.abs(box).max(axis=0) * (side == 0))
+    if points is None:
+        return box + [-margin, margin]
+    ordered = np.sort(points.reshape(-1, points.shape[-1]).astype(float), axis=0)
+    gap = np.clip(np.diff(ordered, axis=0).max(axis=0, initial=0), margin, 10 * margin)
+    return ordered[[0, -1]] + [-gap, gap]
+
+
+def points_of(model: Model) -> np.ndarray:
+    return reach(model.problem.box) if of(model).points is None else np.array(of(model).points)
+
+
+def gained(model: Model, train: Data, start: Model | None, notes: Mapping | None) -> TrainingRange:
+    """That of a model which trains on these data, after all that `start` did."""
 
     def extremes(x: np.ndarray) -> np.ndarray:
         return np.array([x.min(axis=0), x.max(axis=0)], float)
 
+    a_scale, inputs = model.a_scale, train.inputs
     readings = a_scale.standardise(extremes(inputs)).reshape(-1, inputs.shape[2])
     usual, sketches, whole = means_and_sizes(a_scale, inputs), sketch(a_scale, inputs), True
+    points = reach(model.problem.box, train.points if model.config.loss == "data" else None)
     if start:
         before = of(start)
         readings = np.vstack([readings, before.readings])
         usual = np.vstack([usual, before.means_and_sizes])
         sketches = np.unique(np.vstack([sketches, before.sketches]), axis=0)
+        points = extremes(np.vstack([points, points_of(start)]))
         whole, notes = before.whole, notes or before.notes
-    return Experience(extremes(readings), extremes(usual), sketches, whole, notes or {})
+    return TrainingRange(extremes(readings), extremes(usual), sketches, whole, notes or {}, points)
 
 
 def among(sketches: np.ndarray, known: np.ndarray) -> np.ndarray:
@@ -108,6 +119,8 @@ def among(sketches: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 
 def trained_on(model: Model, inputs: np.ndarray) -> np.ndarray:
+    """For readings at other sensors, this is sure only if those include all of the old ones."""
+    inputs = model.moved.at_old_sensors(inputs) if model.moved else inputs
     return among(sketch(model.a_scale, inputs), of(model).sketches)
 
 
@@ -121,23 +134,14 @@ def selected(data: Rows, index: slice | np.ndarray) -> Rows:
     )
 
 
-def unseen(model: Model, test: Data) -> Data:
-    """The held-out functions, less any that the model trains on."""
-    seen = trained_on(model, test.inputs)
-    if seen.any() and not seen.all():
-        warn(f"{seen.sum()} of {len(seen)} held-out functions are trained on, and so not scored")
-    return selected(test, ~seen) if seen.any() else test
-
-
 def check_range(model: Model, inputs: np.ndarray, points: np.ndarray) -> None:
-    low, high = model.x_scale.standardise(model.problem.box)
-    margin = MARGIN * np.where(high > low, high - low, 1e-6)
-    x = points.reshape(-1, points.shape[-1])
+    (low, high), x = points_of(model), points.reshape(-1, points.shape[-1])
     for extreme in x.min(axis=0), x.max(axis=0):
-        scaled = model.x_scale.standardise(extreme)
-        for i in np.flatnonzero((scaled < low - margin) | (scaled > high + margin)):
-            span = "[{:g}, {:g}]".format(*model.problem.box[:, i])
-            raise Refusal(f"a point is at {extreme[i]:g}, far outside {span}: {REMEDY}")
+        for i in np.flatnonzero((extreme < low) | (extreme > high)):
+            raise InputError(
+                f"a point is at {extreme[i]:g} (coordinate {i}), but training reached only from "
+                f"{low[i]:g} to {high[i]:g}: {REMEDY}"
+            )
 
     low, high = of(model).readings
     rounding = 1e-6 * np.abs(model.a_scale.standardise(0.0))
@@ -145,7 +149,7 @@ def check_range(model: Model, inputs: np.ndarray, points: np.ndarray) -> None:
     for extreme in inputs.min(axis=0), inputs.max(axis=0):
         scaled = model.a_scale.standardise(extreme)
         for i, channel in np.argwhere((scaled < low - margin) | (scaled > high + margin)):
-            raise Refusal(
+            raise InputError(
                 f"a reading of {extreme[i, channel]:g} (sensor {i}, channel {channel}) is far "
                 f"beyond those of training: {REMEDY}"
             )
@@ -160,7 +164,7 @@ def _check_means_and_sizes(model: Model, inputs: np.ndarray) -> None:
     slack = SLACK + 1e-6 * np.abs(shift / size)
     above = np.maximum((LARGER - 1) / 2 * (high - low), slack)
     below = np.array([above[0], np.maximum((high - low)[1] / 2, slack)])  # sizes end at 0
-    found = means_and_sizes(model.a_scale, inputs, model.shares)
+    found = means_and_sizes(model.a_scale, inputs, model.moved and model.moved.quadrature)
     for i, which, channel in np.argwhere((found < low - below) | (found > high + above)):
         name, origin = ("size", 0) if which else ("mean", shift[channel])
         # Rounded to a millionth of the channel's spread, so that a mean of 1e-17 reads as 0.
@@ -169,20 +173,18 @@ def _check_means_and_sizes(model: Model, inputs: np.ndarray) -> None:
             for x in (found[i], low, high)
         )
         known = f"only the one {name}, {least}" if least == most else f"{least} to {most}"
-        raise Refusal(
+        raise InputError(
             f"input function {i} has a {name} of {given} (channel {channel}), but training had "
             f"{known}: {REMEDY}"
         )
 
 
 def for_each_function(
-    function: Callable, model: Model, inputs: ArrayLike, points: ArrayLike, extrapolate: bool
+    function: Callable, model: Model, inputs: Any, points: Any, extrapolate: bool
 ) -> np.ndarray:
     """Check the arrays, then call `function(model, a, points)` for each a of the inputs."""
-    a, x, _ = checks.arrays(model.problem, inputs, np.ma.asarray(points))
+    a, x, _ = arrays(model.problem, inputs, np.ma.asarray(points))
     if not extrapolate:
         check_range(model, a, x)
     x = np.broadcast_to(x.astype(float), (len(a), *x.shape[-2:]))
-    with jax.enable_x64(True):  # for the scaling, so that an offset in the data costs no digits
-        rows = [np.asarray(function(model, a[i].astype(float), x[i])) for i in range(len(a))]
-    return np.stack(rows, dtype=float)
+    return np.stack([function(model, a[i].astype(float), x[i]) for i in range(len(a))], dtype=float)

@@ -1,21 +1,15 @@
 """The figure of a run."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from .scores import cell
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-    from deeponet_attention import Model
+from .metrics import cell
+from .problems import Model
 
 
-def of_run(model: Model, result: dict[str, Any], predicted: np.ndarray, switch: int) -> Figure:
-    """`predicted` is u for the result's example, (P,), and `switch` the finish's first step."""
+def of_run(model: Model, result: dict[str, Any], predicted: np.ndarray) -> Any:
+    """`predicted` is u for the result's example, (P,)."""
     from matplotlib.figure import Figure
 
     def panel(place: int, title: str, x: np.ndarray, values: np.ndarray, **colours: Any) -> None:
@@ -47,8 +41,6 @@ def of_run(model: Model, result: dict[str, Any], predicted: np.ndarray, switch: 
     for name, losses in result["history"].items():
         bins = np.array_split(np.arange(len(losses)), min(len(losses), 200))
         axes.plot([i[-1] + 1 for i in bins], [losses[i].mean() for i in bins], label=name)
-    if switch < model.config.steps:
-        axes.axvline(switch, color="gray", linestyle=":", label="Gauss–Newton begins")
     axes.legend()
     score = "residual" if values is None else "relative L2 error"
     figure.suptitle(f"{cell(model.config)}: mean {score} {result['error_mean']:.2e}")
