@@ -67,6 +67,8 @@ def inference_ms(predict: Callable, a: np.ndarray, points: np.ndarray) -> float:
 
 def score(method: Method, predict: Callable, model: Model, units: tuple, test: Data) -> dict:
     inputs, points, values = test
+    if not len(inputs):  # an earlier release let such a run begin
+        return {"error_mean": np.nan, "error_std": np.nan, "inference_ms": np.nan}
     if points is None:
         d = model.problem.box.shape[1]
         points = unit_box(model.problem.box).restore(unit_grid(*[round(1000 ** (1 / d))] * d))
@@ -143,7 +145,7 @@ def some_training(train: Data) -> Data:
 
 def baselines(method: Method, model: Model, train: Data, test: Data) -> dict[str, Any]:
     """Their errors; and by channel, their test, centred and training errors."""
-    if test.values is None:
+    if test.values is None or not len(test.values):
         return {}
     known = test if train.values is None else train
     wanted = test, some_training(known)

@@ -231,7 +231,7 @@ def at_points(method: Method, model: Model, a: Array, x: Array) -> Array:
     numbers_per_point = len(a) * model.config.heads + model.config.width
     with jax.default_matmul_precision("highest"):
         u = jax.checkpoint(network(method, model, a))  # a gradient keeps one chunk at a time
-        return jax.lax.map(u, x, batch_size=1 + 2**20 // numbers_per_point)
+        return jax.lax.map(u, x, batch_size=1 + 2**22 // numbers_per_point)
 
 
 def wave(problem: Problem, k: Array, phase: Array) -> Field:

@@ -56,8 +56,6 @@ class Job:
         """The test functions, less any that the model trains on."""
         model, test = self.for_testing(self.model), self.task.test
         seen = training_range.trained_on(model, test.inputs)
-        if seen.all():
-            raise InputError("every test function is also trained on: hold out others")
         if seen.any():
             warn(f"{seen.sum()} of {len(seen)} test functions are trained on, and so not scored")
         if model.moved and not model.moved.includes_old:
@@ -150,13 +148,15 @@ class Job:
         saved, problem, inputs = self.resumable(path, seed), self.model.problem, self.task.train.inputs
         job = self.following(saved.meta) if saved else self
         settled = saved or self.start or problem.inputs_are or job.model.is_benchmark
+        settled = settled or np.ndim(job.model.a_scale.size) > 1
         if not settled and look_like_parameters(inputs, problem.sensors):
             raise InputError(
                 "the readings differ so much that they may be parameters in different units. "
                 "If so, give inputs_are='parameters' or --inputs-are parameters, and each gets a "
                 "scale of its own. If they are samples of one quantity, say 'field' instead"
             )
-        _ = job.test  # which may refuse the run
+        if not saved and not len(job.test.inputs):
+            raise InputError("every test function is also trained on: hold out others")
         record = dict(seed=seed, train_seconds=0.0, compile_seconds=0.0)
         model = replace(job.model, params=saved.params()) if saved else job.fresh(seed)
         history = checkpoints.under(HISTORY, saved.arrays) if saved else {}

@@ -94,7 +94,7 @@ def hides_readings(inputs: np.ndarray, sensors: np.ndarray) -> bool:
     That is harmless where the readings pass smoothly from large to small, or fall to mere noise.
     """
     moves, a = varies(inputs, 0), inputs[:: 1 + len(inputs) // 500].astype(float)
-    moves &= np.abs(a).max(axis=0) > 1e-13 * np.abs(a).max() * (a.std(axis=0) > abs(a.mean(axis=0)))
+    moves &= np.abs(a).max(axis=0) > 1e-14 * np.abs(a).max() * (a.std(axis=0) > abs(a.mean(axis=0)))
     moves &= a.std(axis=0) > 0
     shared, a, sensors = a.std(), a[:, moves], sensors[moves]
     spread, changes = a.std(axis=0), a - a.mean(axis=0)
@@ -109,10 +109,11 @@ def hides_readings(inputs: np.ndarray, sensors: np.ndarray) -> bool:
     noise = hidden & (spread < 3 * spread.min()) & ~together.reshape(near.shape).any(axis=1)
     noise &= noise.sum() >= 10 and (~hidden).sum() >= 3
     _, beyond = tree.query(2 * sensors[j] - sensors[i])
-    in_line = (2 * changes[:, j] - changes[:, beyond]).std(axis=0) < 0.7 * spread[j]  # at a node
+    at_a_node = ((2 * a[:, j] - a[:, beyond] - a[:, i]) ** 2).mean(axis=0) < spread[j] ** 2 / 2
+    adjacent = tree.query((sensors[i] + sensors[j]) / 2)[0] > abs(sensors[i] - sensors[j]).max(1) / 3
     spike = np.ptp(np.quantile(a, [0.25, 0.75], axis=0), axis=0) < spread / 10  # in a few functions
-    cliff = hidden[i] & ~hidden[j] & (spread[j] > 3 * spread[i])
-    return bool((cliff & ~together & ~in_line & ~noise[i] & ~spike[j]).any())
+    cliff = adjacent & hidden[i] & ~hidden[j] & (spread[j] > 3 * spread[i])
+    return bool((cliff & ~together & ~at_a_node & ~noise[i] & ~spike[j]).any())
 
 
 def look_like_parameters(inputs: np.ndarray, sensors: np.ndarray) -> bool:

@@ -4,31 +4,30 @@ A greedy search on the validation functions chooses its flags: first in short tr
 trials of the whole time. Each trial's steps come from timing it side by side with variant 2.
 """
 
+import io
 import math
 from collections.abc import Callable, Generator
+from contextlib import redirect_stdout
 from functools import cache, lru_cache, partial
 
 import jax
 import numpy as np
 from jobs import Job, Record, find
-from measure import ROUNDS, Trainer, step_times
+from measure import ROUNDS, Timed, step_times
 
 import deeponet_attention as da
-from deeponet_support.settings import acting
-from solvers import InputError, one_lapack_thread
+from solvers import InputError
 
 SHORT = 20  # seconds
 GAIN = 1.03  # a change is kept if it lowers the error by this factor
 # A move sets a word, or multiplies a number. It is repeated for as long as it gains.
 BOTH_WAYS: list[Record] = [dict(width=2), dict(layers=1.3), dict(functions=4, points=1 / 4)]
 BOTH_WAYS += [dict(functions=3), dict(learning_rate=2), dict(condition_weight=3)]
-BOTH_WAYS += [dict(finish_share=2), dict(finish_functions=2), dict(damping=10)]
-WORDS: list[Record] = [dict(init="balanced"), dict(optimizer="muon"), dict(optimizer="adam")]
+WORDS: list[Record] = [dict(init="glorot"), dict(optimizer="muon"), dict(optimizer="adam")]
 LONGER: list[Record] = [dict(width=1.5), dict(functions=2), dict(learning_rate=0.5)]
 LONGER += [dict(learning_rate=2), dict(condition_weight=3)]
 SEARCHED = "optimizer width layers functions points learning_rate init condition_weight boundary"
-SEARCHED += " finish_share finish_functions damping"
-FREE = "learning_rate", "init", "condition_weight", "damping"  # these cost no time
+FREE = "learning_rate", "init", "condition_weight"  # these cost no time
 
 
 def moved(flags: Record, move: Record, power: int) -> Record:
@@ -39,8 +38,8 @@ def moved(flags: Record, move: Record, power: int) -> Record:
         return max(1, round(value)) if isinstance(old, int) else float(f"{value:.2g}")
 
     flags = flags | {name: new(flags[name], by) for name, by in move.items()}
-    flags |= {"condition_weight": 1.0} if flags["boundary"] == "exact" else {}  # it has none
-    return flags | {"finish_share": min(flags["finish_share"], 0.8)}
+    has_conditions = flags["loss"] != "data" and flags["boundary"] == "soft"
+    return flags if has_conditions else flags | {"condition_weight": 1.0}
 
 
 def search(pde: str, loss: str, done: Callable[[], list]) -> Generator[Job, None, Record]:
@@ -48,10 +47,10 @@ def search(pde: str, loss: str, done: Callable[[], list]) -> Generator[Job, None
     ours = da.configure(pde=pde, loss=loss)
     start: Record = dict(pde=pde, loss=loss, preset="cpu", variant=1)
     start |= {name: getattr(ours, name) for name in SEARCHED.split()}
-    best = start | dict(optimizer="muon", width=64, functions=32, points=8, learning_rate=4e-3)
+    best = start | dict(width=64, functions=32, points=8, learning_rate=0.012)
 
     def error(flags: Record, seconds: int | None) -> Generator[Job, None, float]:
-        name: Record = dict(part="baseline search", settings=acting(flags), seconds=seconds, seed=0)
+        name: Record = dict(part="baseline search", settings=flags, seconds=seconds, seed=0)
         if not find(done(), **name):
             yield name, partial(trial, name["settings"], seconds)
         if not (found := find(done(), **name)):
@@ -73,26 +72,24 @@ def search(pde: str, loss: str, done: Callable[[], list]) -> Generator[Job, None
                 if best != before:
                     break
 
-    yield from kept(best | dict(optimizer="adam"), SHORT)
     yield from follow(BOTH_WAYS, [1, -1], SHORT)
     yield from follow(WORDS, [1], SHORT)
-    yield from kept(best | dict(optimizer="gauss-newton", finish_share=0.02), None)
     yield from follow(LONGER, [1], None)
     if (yield from error(start, None)) < 2 * (yield from error(best, None)):
         first, best = best, start  # variant 2's own settings come near, so climb from them too
         yield from follow(BOTH_WAYS, [1, -1], SHORT)
         yield from follow(LONGER, [1], None)
         yield from kept(first, None)
-    return acting(best)
+    return best
 
 
 @lru_cache(maxsize=1)
-def rival(pde: str, loss: str) -> tuple[da.Task, Trainer]:
+def rival(pde: str, loss: str) -> tuple[da.Task, Timed]:
     """The validation task, and variant 2 as it comes."""
     jax.clear_caches()
     config = da.configure(pde=pde, loss=loss)
     task = da.benchmark(config, validation=True)
-    return task, Trainer(config, task.problem, task.train)
+    return task, Timed(config, da.pde_for(config), task.train)
 
 
 @cache
@@ -100,8 +97,8 @@ def equal_time(rounds: int = ROUNDS, **flags: object) -> Record:
     """Variant 2's seconds of training, and the steps that these flags take in as long."""
     config = da.configure(**flags)
     task, ours = rival(config.pde, config.loss)
-    ms = step_times([ours, Trainer(config, task.problem, task.train)], rounds)
-    steps = ours.state.model.config.steps
+    ms = step_times([ours, Timed(config, da.pde_for(config), task.train)], rounds)
+    steps = ours.config.steps
     equal = steps * np.median(ms[:, 0] / ms[:, 1])
     return {"steps": math.ceil(equal), "rival_seconds": np.median(ms[:, 0]) * steps / 1e3}
 
@@ -112,15 +109,9 @@ def trial(flags: Record, seconds: int | None) -> Record:
     if seconds:  # as one share of that time for all trials, since a machine's speed drifts
         whole = equal_time(3, pde=flags["pde"], loss=flags["loss"])["rival_seconds"]
         steps = math.ceil(steps * min(1, seconds / whole))
-    (problem, train, validation), _ = rival(flags["pde"], flags["loss"])
-    trainer = Trainer(da.configure(**flags, steps=steps), problem, train)
-
-    with one_lapack_thread():
-        for _, state, _ in da.train(trainer.state, trainer.data, trainer.key):
-            if isinstance(state.optimizer, da.Finish) and state.optimizer.given_up:
-                # Muon would overrun the time, and it has trials of its own.
-                return {"steps": steps, "failure": "the finish does not help"}
-    predicted = da.predict(state.model, validation.inputs, validation.points)
-    if not np.isfinite(predicted).all():
-        return {"steps": steps, "failure": "the loss is not finite"}
-    return {"steps": steps, "error_mean": da.relative_errors(predicted, validation.values).mean()}
+    config, (task, _) = da.configure(**flags, steps=steps), rival(flags["pde"], flags["loss"])
+    try:
+        with redirect_stdout(io.StringIO()):
+            return {"steps": steps, "error_mean": da.run(config, task=task)[1]["error_mean"]}
+    except FloatingPointError as error:
+        return {"steps": steps, "failure": str(error)}

@@ -33,11 +33,7 @@ from solvers import InputError
 Measurement = tuple[str, Record]  # a function of measure.py, or "deepxde"; and its arguments
 PARTS = *UNTIMED, "presets", "steps", "scaling", "search", "peer", "report"
 PUBLISHED_RATES = {"relu": 1e-3, "tanh": 5e-4}
-LONG: list[Record] = [
-    dict(pde="dr", layers=6, max_cycles=3, steps=80_000, finish_share=0.9, learning_rate=8e-3),
-    dict(pde="dr", layers=4, heads=4, functions=16, points=32, steps=410_000)
-    | dict(learning_rate=0.0015, optimizer="muon"),
-]
+LONG: list[Record] = [dict(pde="dr", steps=100_000, learning_rate=6e-3)]
 LABELS: list[Record] = [  # 20 solutions beside the physics loss, and alone
     dict(pde="burgers", loss="both", labelled=20),
     dict(pde="burgers", loss="data", train_functions=20),

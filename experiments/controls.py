@@ -8,7 +8,7 @@ import numpy as np
 from jobs import Record
 
 import deeponet_attention as da
-from deeponet_support import yardsticks
+from deeponet_support import metrics
 
 WIDTHS = 8, 16, 32, 64
 LARGER = 3  # times the amplitude
@@ -33,12 +33,12 @@ def floors(train: np.ndarray, test: np.ndarray, widths: list[int]) -> list[float
 
 def beyond(pde: str, predict: Callable[[da.Data], np.ndarray]) -> dict[str, float]:
     """The mean error on each kind of input."""
-    sets = held_out_sets(pde).items()
+    sets = other_inputs(pde).items()
     return {kind: da.relative_errors(predict(data), data.values).mean() for kind, data in sets}
 
 
 @cache
-def held_out_sets(pde: str) -> dict[str, da.Data]:
+def other_inputs(pde: str) -> dict[str, da.Data]:
     """The usual functions; rougher and smoother ones of their size; and the usual, but larger."""
     _, random_inputs, solve = da.BENCHMARKS[pde]
     usual = random_inputs(np.random.default_rng(1), 200)
@@ -60,7 +60,7 @@ def without_a_network(pde: str) -> Record:
     widths = [round(2 ** (i / 2)) for i in range(4, 17)]
 
     def linear(data: da.Data) -> np.ndarray:
-        return yardsticks.least_squares(train, [data], lambda a: a / train.inputs.std())[0]
+        return metrics.least_squares(train, [data], lambda a: a / train.inputs.std())[0]
 
     floor = floors(train.values[..., 0], test.values[..., 0], widths)
     return {"widths": widths, "floors": floor, "beyond": beyond(pde, linear)}

@@ -15,9 +15,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from deeponet_support import flags, host, locks
-from deeponet_support.checkpoints import LACKING_IN_FORMAT_1, write_text
-from deeponet_support.settings import acting
+from deeponet_support import console, folders
+from deeponet_support.checkpoints import EARLIER, write_text
 from solvers import InputError
 
 HERE = Path(__file__).resolve().parent
@@ -26,13 +25,20 @@ Record = dict[str, Any]
 Job = tuple[Record, Callable[[], Record]]  # what names a run, and what makes its results
 
 
+def cores() -> int:
+    """Those that this process may use: on a cluster, far fewer than the node has."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
 def machine() -> Record:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
     return {
         "processor": names[0] if names else platform.processor(),
-        "cores": host.cores(),
+        "cores": cores(),
         "system": platform.system(),
         "python": platform.python_version(),
         **{name: version(name) for name in ("jax", "optax", "numpy")},
@@ -52,7 +58,7 @@ def migrated(record: Record) -> Record:
     record = {"error_mean" if k == "error" else k: v for k, v in record.items()}
     record.setdefault("seed", 0)
     if "config" in record:
-        record["config"] = LACKING_IN_FORMAT_1 | record["config"]
+        record["config"] = EARLIER | record["config"]
     return record
 
 
@@ -81,7 +87,7 @@ def find(records: list[Record], **wanted: Any) -> list[Record]:
 
 
 def scores(result: Record) -> Record:
-    """Each held-out function's error is kept too, to three digits, for the paired bootstrap."""
+    """Each test function's error is kept too, to three digits, for the paired bootstrap."""
     kept = {name: result[name] for name in ("error_mean", "error_std", "train_seconds", "device")}
     return kept | {"errors": [float(f"{error:.3g}") for error in result["errors"]]}
 
@@ -116,7 +122,7 @@ def finished(name: Record, path: Path) -> bool:
     same = [k for k in name if k not in ("config", "settings")]
     for record in read(path):
         if all(record.get(k) == name[k] for k in same):
-            if "config" in name and acting(record["config"]) == acting(name["config"]):
+            if "config" in name and record["config"] == name["config"]:
                 return True
             if record["settings"] == name["settings"]:
                 if "config" not in name:
@@ -146,7 +152,7 @@ def run_all(jobs: Iterable[Job], path: Path, total: int | None = None) -> list[s
             print(f"FAILED: {error}")
             failed.append(label)
             continue
-        with locks.turn(path.parent):
+        with folders.turn(path.parent):
             write(path, [*read(path), record])  # read again: another process may have added to it
         score = record.get("error_mean")
         print(record.get("failure", "measured") if score is None else f"error {score:.2e}")
@@ -156,7 +162,7 @@ def run_all(jobs: Iterable[Job], path: Path, total: int | None = None) -> list[s
 def exit_status(work: Callable[[], list[str]]) -> int:
     """As the main file's, but 1 if `work` returns failed jobs."""
     failed: list[str] = []
-    status = flags.exit_status(lambda: failed.extend(work()))
+    status = console.exit_status(lambda: failed.extend(work()))
     if failed:
         heading = "These failed; the same command tries them again:"
         print(heading, *failed, sep="\n  ", file=sys.stderr)

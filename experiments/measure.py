@@ -3,7 +3,6 @@
 import json
 import sys
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -15,62 +14,45 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # to run in a clone, uninstalled
 
+from jobs import cores
+
 import deeponet_attention as da
-from deeponet_support import host, progress, scores, shortcuts
-from deeponet_support.jobs import plan
+from deeponet_support import metrics
 from solvers import one_lapack_thread
 
 ROUNDS = 9
-ROUND_SECONDS = 0.2  # for each phase of each cell, unless one stretch takes longer
+ROUND_SECONDS = 0.2  # for each cell, unless two chunks take longer
+CHUNK = 10
 
 
-class Trainer:
+class Timed:
     """An untrained model, whose compiled steps can be timed."""
 
-    def __init__(self, config: da.Config, problem: da.Problem, train: da.Data) -> None:
-        init_key, self.key = da.seed_keys(0)
-        method, switch = da.support().method, da.descent_steps(config)
-        with host.on_host():
-            model = da.new_model(da.init_params(init_key, config, problem), config, problem, train)
-            state = da.first_state(replace(model, mix=shortcuts.quickest(method, model)))
-        self.state, self.data = progress.on_device(state), da.standardised(model, train)
-        self.phases = [p for p in (range(switch), range(switch, config.steps)) if p]
-        for compiling in progress.warm_up(method, self.state, self.data, self.key).values():
-            compiling.result()
+    def __init__(self, config: da.Config, pde: da.PDE, data: da.Data) -> None:
+        self.config, self.data = config, jax.device_put(data)
+        self.trainer = da.Trainer(config, pde, da.measure_scales(pde, data, config.loss != "data"))
+        self.state = self.trainer.first_state(da.init_params(config, pde, 0))
+        self.step_ms(1)  # which compiles
 
-    @one_lapack_thread()
-    def step_ms(self, phase: range, stretches: int) -> float:
-        config = self.state.model.config
-        finishing = phase.start == da.descent_steps(config)
-        state = da.begin_finish(self.state) if finishing else self.state
-        schedule, clock = (config.learning_rate, phase.stop), time.perf_counter()
-        for _ in range(stretches):
-            if finishing:
-                state, _ = da.finish(state, self.data, self.key, 2**30)
-            else:
-                state, _ = da.descend(state, self.data, self.key, 2**30, schedule)
+    def step_ms(self, chunks: int) -> float:
+        state, key, clock = self.state, jax.random.key(0), time.perf_counter()
+        for _ in range(chunks):
+            state, _ = self.trainer.train_chunk(state, self.data, key, CHUNK)
         jax.block_until_ready(state)
-        return 1e3 * (time.perf_counter() - clock) / (stretches * da.STRETCH)
-
-    def timer(self) -> Callable[[], float]:
-        """Each call measures the milliseconds of a mean step."""
-        seconds = [self.step_ms(phase, 1) * da.STRETCH / 1e3 for phase in self.phases]
-        counts = [int(np.clip(ROUND_SECONDS / each, 1, 50)) for each in seconds]
-        pairs, steps = list(zip(self.phases, counts, strict=True)), self.phases[-1].stop
-        return lambda: sum(len(phase) * self.step_ms(phase, n) for phase, n in pairs) / steps
+        return 1e3 * (time.perf_counter() - clock) / (chunks * CHUNK)
 
 
-def step_times(trainers: list[Trainer], rounds: int = 0) -> np.ndarray:  # (rounds, trainers)
-    """Milliseconds a step, over both phases. The trainers take turns, and so share the noise."""
-    timers = [trainer.timer() for trainer in trainers]
-    return np.array([[ms() for ms in timers] for _ in range(rounds or ROUNDS)])
+@one_lapack_thread()
+def step_times(models: list[Timed], rounds: int = 0) -> np.ndarray:  # (rounds, models)
+    """Milliseconds a step. The models take turns, and so share the noise."""
+    # An even number of chunks, so that SOAP finds new bases as often as in a run.
+    pairs = [int(np.clip(1e3 * ROUND_SECONDS / (2 * CHUNK * m.step_ms(2)), 1, 25)) for m in models]
+    turns = list(zip(models, pairs, strict=True))
+    return np.array([[model.step_ms(2 * n) for model, n in turns] for _ in range(rounds or ROUNDS)])
 
 
-def on_noise(config: da.Config, problem: da.Problem) -> Trainer:
-    """What the numbers are does not change what a step costs."""
-    draw = np.random.default_rng(0).random
-    data = da.Data(draw((200, len(problem.sensors), 1)), draw((1000, 2)), draw((200, 1000, 1)))
-    return Trainer(config, problem, data)
+def untrained(config: da.Config) -> da.Model:
+    return da.support.plan(replace(config, train_functions=2)).fresh(0)
 
 
 def training(**settings: Any) -> dict[str, Any]:
@@ -91,11 +73,8 @@ def resumable(seeds: int = 1, **settings: Any) -> dict[str, Any]:
 
 def prepare(**settings: Any) -> dict[str, Any]:
     """Compile a run's steps into JAX's cache on disk, without taking one."""
-    job = plan(da.support().method, da.configure(**settings))
-    state = progress.on_device(da.first_state(replace(job.model, mix=job.mix)))
-    da.descend.lower(state, job.data, jax.random.key(0), 0, (1.0, 1)).compile()
-    if job.config.optimizer == "gauss-newton":
-        da.finish.lower(da.begin_finish(state), job.data, jax.random.key(0), 0).compile()
+    job = da.support.plan(da.configure(**settings))
+    job.trainer.start(job.trainer.first_state(job.fresh(0).params), job.task.train, 0)
     return {}
 
 
@@ -108,13 +87,11 @@ def cell_times(cells: list[dict[str, Any]]) -> dict[str, Any]:
     with_data = [replace(config, loss="data") for config in configs]
     data = {pde: da.data_set(pde, 0, 100) for pde in {config.pde for config in configs}}
 
-    def compiled(config: da.Config) -> Trainer:
-        trainer = Trainer(config, da.problem_for(config), data[config.pde])
-        if config in configs:
-            da.predict(trainer.state.model, data[config.pde].inputs[:1], data[config.pde].points)
-        return trainer
+    def compiled(config: da.Config) -> Timed:
+        da.check_size(config, pde := da.pde_for(config))
+        return Timed(config, pde, data[config.pde])
 
-    with ThreadPoolExecutor(host.cores()) as threads:
+    with ThreadPoolExecutor(cores()) as threads:
         pending = {c: threads.submit(compiled, c) for c in dict.fromkeys(configs + with_data)}
     trainers = {c: future.result() for c, future in pending.items() if not future.exception()}
     rounds = step_times(list(trainers.values())).round(4).T
@@ -123,12 +100,12 @@ def cell_times(cells: list[dict[str, Any]]) -> dict[str, Any]:
     def times(config: da.Config, data_config: da.Config) -> dict[str, Any]:
         if error := pending[config].exception() or pending[data_config].exception():
             return {"failure": f"{type(error).__name__}: {error}"[:300]}
-        predict = partial(da.predict, trainers[config].state.model)
+        predict = partial(da.predict, untrained(config), extrapolate=True)
         inputs, points, _ = data[config.pde]
         return {
             "step_ms": ms[config],
             "data_step_ms": ms[data_config],
-            "inference_ms": scores.inference_ms(predict, inputs[:1], points),
+            "inference_ms": metrics.inference_ms(predict, inputs[:1], points),
             "device": jax.devices()[0].device_kind,
         }
 
@@ -136,28 +113,28 @@ def cell_times(cells: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def step_ratio(pde: str) -> dict[str, Any]:
-    settings = dict(pde=pde, loss="physics", optimizer="muon")
+    settings = dict(pde=pde, loss="physics")
     (timed,) = cell_times([settings])["cells"]
     return {"ratio": float(np.median(np.divide(timed["step_ms"], timed["data_step_ms"])))}
 
 
 def scaling(variant: int, tenfold: str) -> dict[str, Any]:
-    """A Muon step of `dr` with the data loss, with ten times the functions, points or sensors."""
-    config = da.configure(variant=variant, optimizer="muon")
+    """A step of `dr` with the data loss, with ten times the functions, points or sensors."""
+    config = da.configure(variant=variant)
     sizes = dict(functions=config.functions, points=config.points, sensors=100)
     n, points, m = (size * (10 if name == tenfold else 1) for name, size in sizes.items())
     config = replace(config, functions=n, points=points)
-    problem = replace(da.diffusion_reaction(config), sensors=da.unit_grid(m))
-    ms = step_times([on_noise(config, problem)])
+    pde, draw = da.pde_for(config)._replace(sensors=da.unit_grid(m)), np.random.default_rng(0).random
+    noise = da.Data(draw((200, m, 1)), draw((1000, 2)), draw((200, 1000, 1)))  # it costs the same
+    ms = step_times([Timed(config, pde, noise)])
     return {"step_ms": float(np.median(ms))}
 
 
 def million_points(pde: str) -> dict[str, Any]:
     """`predict` with an untrained variant 2, compiling included."""
-    config = da.configure(pde=pde, train_functions=2)
-    job = plan(da.support().method, config)
+    model, a = untrained(da.configure(pde=pde)), da.data_set(pde, 0, 1, solved=False).inputs
     points, clock = da.unit_grid(1000, 1000), time.perf_counter()
-    da.predict(job.model, job.train.inputs[:1], points)
+    da.predict(model, a, points)
     return {"seconds": time.perf_counter() - clock}
 
 

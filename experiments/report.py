@@ -1,13 +1,13 @@
 """The tables and figures of docs/results.md, made from the study's and the benchmark's records.
 
 A table goes between its marks, `<!-- name -->` and `<!-- end -->`, there or in the README.
-Those that have no marks are printed. The study's are named with their preset or, in the cpu
-preset, their optimiser: `table3, paper-small` and `table3, muon`.
+Those that have no marks are printed. The study's are named with their preset, and with their
+optimiser if that is not the preset's: `table3, paper-small` and `table3, cpu-muon`.
 """
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,7 @@ from verdicts import DEPTHS, PAIRS, Check, Estimate, cell, error_ratio, mean, se
 
 import deeponet_attention as da
 from deeponet_support.checkpoints import write_text
-from deeponet_support.console import say
-from deeponet_support.fingerprints import shapes
-from deeponet_support.flags import flag
+from deeponet_support.console import flag, say
 from solvers import InputError
 
 VARIANTS = " | ".join(f"Variant {v}" for v in da.VARIANTS)
@@ -78,7 +76,7 @@ def publish(tables: dict[str, str], docs: Path) -> None:
 
 def parameters(**settings: Any) -> int:
     config = da.configure(**settings)
-    weights = shapes(da.support().method, config, da.problem_for(config))
+    weights = jax.eval_shape(lambda: da.init_params(config, da.pde_for(config), 0))
     return sum(x.size for x in jax.tree.leaves(weights))
 
 
@@ -106,27 +104,32 @@ def checks_table(checks: list[Check]) -> str:
     return table(head, (row(check) for check in checks if check.estimate))
 
 
-def paper_tables(records: list[Record]) -> dict[str, str]:
-    shared = {name: records[0]["config"][name] for name in ("preset", "optimizer")}
+def by_variant(entry: Callable[[str, str, int], object]) -> str:
+    rows = [[f"`{p}`", loss, *(entry(p, loss, v) for v in da.VARIANTS)] for p, loss in PAIRS]
+    return table(f"Problem | Loss | {VARIANTS}", (row for row in rows if set(row[2:]) != {"–"}))
 
-    def by_variant(entry: Callable[[str, str, int], object]) -> str:
-        rows = [[f"`{p}`", loss, *(entry(p, loss, v) for v in da.VARIANTS)] for p, loss in PAIRS]
-        return table(f"Problem | Loss | {VARIANTS}", (row for row in rows if set(row[2:]) != {"–"}))
+
+def size_tables(preset: str) -> tuple[str, str]:
+    """Tables 1 and 2, which need no runs."""
+    configs = [da.configure(pde=pde, loss=loss, preset=preset) for pde, loss in PAIRS]
+    settings = [[flag(k), *(f"{getattr(c, k):g}" for c in configs)] for k in SETTINGS.split()]
+    return (
+        table("Flag | " + " | ".join(f"`{p}` {loss}" for p, loss in PAIRS), settings),
+        by_variant(lambda p, loss, v: f"{parameters(pde=p, loss=loss, variant=v, preset=preset):,}"),
+    )
+
+
+def paper_tables(records: list[Record]) -> dict[str, str]:
+    preset = records[0]["config"]["preset"]
 
     def depth_row(depth: int) -> list[object]:
-        row: list[object] = [depth, f"{parameters(depth=depth, **shared):,}"]
+        row: list[object] = [depth, f"{parameters(depth=depth, preset=preset):,}"]
         for loss in "data", "physics":
             runs, timed = (cell(records, "dr", loss, 2, depth, part) for part in ("cells", "times"))
             row += [error(runs), time(timed)]
         return row
 
-    configs = [da.configure(pde=pde, loss=loss, **shared) for pde, loss in PAIRS]
-    settings = [[flag(k), *(f"{getattr(c, k):g}" for c in configs)] for k in SETTINGS.split()]
     return {
-        "table1": table("Flag | " + " | ".join(f"`{p}` {loss}" for p, loss in PAIRS), settings),
-        "table2": by_variant(
-            lambda pde, loss, v: f"{parameters(pde=pde, loss=loss, variant=v, **shared):,}"
-        ),
         "table3": by_variant(lambda *key: error(cell(records, *key))),
         "table4": table(
             "Depth | Parameters | Data: error | Time | Physics: error | Time",
@@ -192,31 +195,21 @@ def draw_widths(records: list[Record]) -> Any:
     return figure
 
 
-def judgement(checks: list[Check]) -> str:
-    """One claim's verdict, how its comparisons divide, and the range of their ratios."""
-    verdict = f"**{verdicts.verdict(checks).capitalize()}.**"
-    ratios = [check.estimate[0] for check in checks if check.estimate]
+def measured(checks: list[Check]) -> str:
+    """The range of a claim's ratios, and which is the least."""
+    ratios = sorted((check.estimate[0], check.label) for check in checks if check.estimate)
     if not ratios:
-        return f"{verdict} Not run."
-    words = {verdicts.HOLDS: "for", verdicts.FAILS: "against", verdicts.OPEN: "unclear"}
-    sides = Counter(words.get(c.verdict, "on a CPU") if c.estimate else "not run" for c in checks)
-    order = [*words.values(), "on a CPU", "not run"]
-    tally = ", ".join(f"{sides[word]} {word}" for word in order if sides[word])
-    tally = f"Of {len(checks)} comparisons: {tally}"
-    return f"{verdict} {tally}. The ratios run from {min(ratios):.2g} to {max(ratios):.2g}."
+        return "–"
+    (low, label), (high, _) = ratios[0], ratios[-1]
+    return f"{low:.2g} ({label})" + f" to {high:.2g}" * (len(ratios) > 1)
 
 
 def claims_table(records: list[Record]) -> str:
-    """Times on a GPU, which claims 7 and 8 are about, come from the paper preset."""
-    papers = find(records, preset="paper-small", optimizer="adam", part="cells")
-    papers += find(records, preset="paper", part="times")
-    ours = find(records, preset="cpu", optimizer=da.Config.optimizer)
-    columns = [verdicts.study_checks(runs) for runs in (papers, ours)]
-    rows = [
-        [number, text, *(judgement([c for c in checks if c.claim == number]) for checks in columns)]
-        for number, text in verdicts.CLAIMS.items()
-    ]
-    return table("Claim | The paper says | By the paper's method | By our default", rows)
+    checks, rows = verdicts.checks_of_the_paper(records), []
+    for number, text in verdicts.CLAIMS.items():
+        own = [check for check in checks if check.claim == number]
+        rows.append([number, text, measured(own), verdicts.verdict(own)])
+    return table("Claim | The paper says | We measured | Verdict", rows)
 
 
 def mean_of_seeds(runs: list[Record]) -> str:
@@ -224,34 +217,33 @@ def mean_of_seeds(runs: list[Record]) -> str:
 
 
 def quoted_table(records: list[Record]) -> str:
-    """The paper's known errors, beside those of each preset."""
-    presets = [find(records, preset=name, optimizer="adam") for name in ("paper-small", "paper")]
-    presets.append(find(records, preset="cpu", optimizer=da.Config.optimizer))
+    """The paper's known errors, beside those of its two presets."""
+    presets = [find(records, preset=name) for name in ("paper", "paper-small")]
     rows = []
     for (loss, variant, depth), quoted in QUOTED.items():
         runs = [cell(own, "dr", loss, variant, depth) for own in presets]
         rows.append([loss, variant, depth, quoted, *map(mean_of_seeds, runs)])
-    return table("Loss | Variant | Depth | The paper | `paper-small` | `paper` | Our default", rows)
+    return table("Loss | Variant | Depth | The paper | `paper` | `paper-small`", rows)
 
 
-def departures_table(records: list[Record]) -> str:
+def ablation_table(records: list[Record]) -> str:
     rows = []
-    for change, (part, settings) in verdicts.DEPARTURES.items():
-        config = da.configure(**settings)
-        own = find(records, preset=config.preset, optimizer=config.optimizer)
+    for change, (part, settings) in verdicts.ABLATION.items():
+        own = find(records, **settings | {"optimizer": da.configure(**settings).optimizer})
         runs = [cell(own, "dr", "data", *model, part) for model in verdicts.FOLLOWED]
-        rows.append([change, *map(mean_of_seeds, runs), interval(error_ratio(runs[1], runs[2]))])
-    return table("Method | Variant 1 | Variant 2 | 2, depth 4 | Depth 1 ÷ depth 4", rows)
+        rows.append([change, *map(mean_of_seeds, runs)])
+    return table("Method | Variant 1 | Variant 2", rows)
 
 
 def study_tables(records: list[Record]) -> dict[str, str]:
     tables = control_tables(find(records, preset="cpu"))
     tables |= {"claims": claims_table(records), "quoted": quoted_table(records)}
-    tables["departures"] = departures_table(records) if find(records, part="departures") else ""
+    tables["ablation"] = ablation_table(records) if find(records, part="ablation") else ""
     methods: dict[str, list[Record]] = {}
     for run in find(records, part="cells") + find(records, part="times"):
         preset, optimizer = run["config"]["preset"], run["config"]["optimizer"]
-        methods.setdefault(optimizer if preset == "cpu" else preset, []).append(run)
+        usual = optimizer == da.configure(preset=preset).optimizer
+        methods.setdefault(preset if usual else f"{preset}-{optimizer}", []).append(run)
     for method, own in methods.items():
         made = paper_tables(own) | {"checks": checks_table(verdicts.study_checks(own))}
         tables |= {f"{name}, {method}": rows for name, rows in made.items()}
@@ -264,6 +256,9 @@ def check_study(records: list[Record]) -> None:
     if any("steps" in r["settings"] for r in find(records, part="cells")):
         raise InputError("the file holds a trial made with --steps, which is not the study")
     configs = [run["config"] for run in find(records, part="cells")]
+    for run in find(records, part="cells"):
+        if run["config"] != asdict(da.configure(**run["settings"])):
+            raise InputError("the file holds runs of an earlier release: report them with that one")
     if any(config["preset"] != "cpu" and config["optimizer"] != "adam" for config in configs):
         raise InputError("the file holds cells made with --optimizer, which are not the paper's")
 

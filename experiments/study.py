@@ -5,7 +5,8 @@ python experiments/study.py --minutes 60      the same, but stop in time: for a 
 python experiments/study.py --list            print those commands, to run them elsewhere
 python experiments/study.py --times           time each cell briefly, on an idle machine
 python experiments/study.py --controls        a tuned variant 1, other widths, and other inputs
-python experiments/study.py --departures      from the paper's method to ours, a change at a time
+python experiments/study.py --ablation        from the paper's method to ours, a change at a time
+python experiments/study.py --sizes           print Tables 1 and 2: settings and parameters
 python experiments/study.py --report          write the tables, verdicts and figures
 """
 
@@ -34,11 +35,10 @@ import jobs
 import numpy as np
 import report
 from jobs import Job, Record, find, read, scores
-from verdicts import DEPARTURES, DEPTHS, FOLLOWED, MODELS, PAIRS
+from verdicts import ABLATION, DEPTHS, FOLLOWED, MODELS, PAIRS
 
 import deeponet_attention as da
-from deeponet_support import host
-from deeponet_support.flags import flag
+from deeponet_support.console import flag
 from solvers import InputError
 
 MAIN = HERE.parent / "deeponet_attention.py"
@@ -115,8 +115,7 @@ def train(
         history = np.sum([saved[k] for k in saved if k.startswith("state/history/")], axis=0)
     fifths = np.array_split(history, min(5, len(history)))
     losses = [float(f"{part.mean():.3g}") for part in fifths]  # a stall or a blow-up shows here
-    kept = "mean_solution_error", "finish"
-    return scores(run) | {name: run[name] for name in kept if name in run} | {"losses": losses}
+    return scores(run) | {"mean_solution_error": run["mean_solution_error"], "losses": losses}
 
 
 def timing_jobs(rivals: list[Record], results: Path) -> Iterator[Job]:
@@ -190,8 +189,8 @@ def control_jobs(flags: argparse.Namespace) -> Iterator[Job]:
             yield named("beyond", model, seed), partial(beyond, model, seed, flags.out)
 
 
-def departure_jobs(flags: argparse.Namespace) -> Iterator[Job]:
-    for seed, (part, settings), cell in product(flags.seeds, DEPARTURES.values(), cells(flags)):
+def ablation_jobs(flags: argparse.Namespace) -> Iterator[Job]:
+    for seed, (part, settings), cell in product(flags.seeds, ABLATION.values(), cells(flags)):
         model = cell["variant"], cell["depth"]
         if (cell["pde"], cell["loss"]) == ("dr", "data") and model in FOLLOWED:
             yield trained(part, cell | settings, seed, flags.out)
@@ -200,7 +199,7 @@ def departure_jobs(flags: argparse.Namespace) -> Iterator[Job]:
 def plan(flags: argparse.Namespace) -> Iterator[Job]:
     if flags.times:
         # A problem's cells compile at once if there are cores for it, and else one loss's.
-        shared = ["pde"] if host.cores() >= 8 else ["loss", "pde"]
+        shared = ["pde"] if jobs.cores() >= 8 else ["loss", "pde"]
         groups = defaultdict(list)
         for settings in cells(flags):
             groups[tuple(settings[name] for name in shared)].append(settings)
@@ -208,8 +207,8 @@ def plan(flags: argparse.Namespace) -> Iterator[Job]:
             yield from timing_jobs(rivals, flags.results)
     elif flags.controls:
         yield from control_jobs(flags)
-    elif flags.departures:
-        yield from departure_jobs(flags)
+    elif flags.ablation:
+        yield from ablation_jobs(flags)
     else:
         deadline = None if flags.minutes is None else time.monotonic() + 60 * flags.minutes
         names = [named("cells", cell, seed) for seed, cell in product(flags.seeds, cells(flags))]
@@ -225,14 +224,14 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     modes, add = parser.add_mutually_exclusive_group(), parser.add_argument
-    for mode in "list", "times", "controls", "departures", "report":
+    for mode in "list", "times", "controls", "ablation", "sizes", "report":
         modes.add_argument(f"--{mode}", action="store_true")
     modes.add_argument("--minutes", type=float, help="stop training after this long")
     filters: Record = dict(pde=da.BENCHMARKS, variant=da.VARIANTS, depth=DEPTHS)
     for name, values in (filters | {"loss": ("data", "physics")}).items():
         every = list(values)
         add(f"--{name}", nargs="+", type=type(every[0]), choices=every, default=every)
-    add("--preset", choices=list(da.PRESETS), default="cpu")
+    add("--preset", choices=da.CHOICES["preset"], default="cpu")
     add("--optimizer", help="in place of the preset's")
     add("--seeds", nargs="+", type=int, default=[0])
     add("--steps", type=int, help="in place of the preset's, for a trial")
@@ -251,15 +250,18 @@ def main(argv: list[str] | None = None) -> int:
         if not cells(flags):
             raise InputError("no cell fits: depths above 1 belong to --pde dr --variant 2")
         changed = flags.preset != "cpu" or flags.steps or flags.optimizer
-        if changed and (flags.controls or flags.departures):
-            mode = "--controls" if flags.controls else "--departures"
-            raise InputError(f"{mode} is about the default: drop --preset, --steps, --optimizer")
-        if flags.departures and not list(plan(flags)):
-            raise InputError("--departures follows variants 1 and 2 on dr with data: drop the filters")
+        if changed and (flags.controls or flags.ablation):
+            mode = "--controls" if flags.controls else "--ablation"
+            raise InputError(f"{mode} has its own settings: drop --preset, --steps, --optimizer")
+        if flags.ablation and not list(plan(flags)):
+            raise InputError("--ablation follows variants 1 and 2 on dr with data: drop the filters")
         if flags.controls and (2 not in flags.variant or 1 not in flags.depth):
             raise InputError("--controls needs variant 2 at depth 1: drop --variant and --depth")
         if flags.minutes is not None and not 0 < flags.minutes <= 10**6:
             raise InputError(f"--minutes must be above 0 and at most 10^6, not {flags.minutes}")
+        if flags.sizes:
+            print(*report.size_tables(flags.preset), sep="\n")
+            return []
         if flags.report:
             report.write_study(read(flags.results), flags.docs)
             return []

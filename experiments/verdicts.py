@@ -1,4 +1,4 @@
-"""What the study compares, and the paper's nine claims as ratios that it can test."""
+"""What the study compares, and the paper's ten claims as ratios that it can test."""
 
 from collections.abc import Callable, Iterator
 from itertools import pairwise
@@ -14,21 +14,19 @@ PAIRS = [(pde, loss) for loss in ("data", "physics") for pde in da.BENCHMARKS]
 DEPTHS = 1, 2, 4, 8
 MODELS = [(v, 1) for v in da.VARIANTS] + [(2, depth) for depth in DEPTHS[1:]]  # (variant, depth)
 
-# From the paper's method to our default. Each line has the part of the records, and its settings.
-OUR_ENCODINGS = dict(preset="paper-small", encoding="tuned", placement="after", init="plain")
-DEPARTURES = {
+# Each row has the part of the records, and its settings. Each keeps the changes of those above it.
+OUR_ENCODINGS = dict(preset="paper-small", encoding="tuned", max_cycles=2)
+ABLATION = {
     "The paper's method": ("cells", dict(preset="paper-small")),
-    "Then our encodings": ("departures", OUR_ENCODINGS),
-    "Then Muon": ("departures", dict(OUR_ENCODINGS, optimizer="muon")),
-    "Then our smaller size": ("cells", dict(preset="cpu", optimizer="muon")),
-    "Then the finish: our default": ("cells", dict(preset="cpu")),
+    "Then our encodings": ("ablation", OUR_ENCODINGS),
+    "Then SOAP": ("ablation", dict(OUR_ENCODINGS, optimizer="soap")),
 }
-FOLLOWED = (1, 1), (2, 1), (2, 4)  # the models that take those steps, on dr with data
+FOLLOWED = (1, 1), (2, 1)  # the models that take those steps, on dr with data
 
 DRAWS = 2000
 SEED_NOISE = 1.4  # most seeds differ by about 20% either way, which fewer than three can't show
 NEAR = 1.5  # a quoted size counts as reproduced within this factor
-HOLDS, FAILS, OPEN, UNTESTED = "holds", "does not hold", "cannot be told", "not tested"
+HOLDS, FAILS, OPEN, UNTESTED = "agrees", "disagrees", "too close to call", "not run"
 CLAIMS = {
     1: "Variants 2, 4 and 5 each beat variant 1",
     2: "Variant 2 lowers variant 1's error at least 2.4×, and the best variant at least 3.5×",
@@ -39,6 +37,7 @@ CLAIMS = {
     7: "Physics costs 2.87× data with a dot product, and 7.82× with cross-attention",
     8: "Variant 5 trains 4.82× (data) and 6.37× (physics) as long as variant 1",
     9: "Self-attention on top of cross-attention helps: variant 5 beats variant 2",
+    10: "The global branch gives no consistent gain: variant 4 does not always beat variant 2",
 }
 Estimate = tuple[float, float, float] | None  # a ratio and its 95% interval; None without results
 
@@ -72,10 +71,8 @@ class Check(NamedTuple):
 
     @property
     def verdict(self) -> str:
-        if not self.tested:
+        if not self.tested or self.estimate is None:
             return UNTESTED
-        if self.estimate is None:
-            return OPEN
         _, low, high = self.estimate
         if self.low < low and high < self.high:
             return HOLDS
@@ -83,15 +80,14 @@ class Check(NamedTuple):
 
 
 def verdict(checks: list[Check]) -> str:
-    """One exception refutes a claim."""
+    """One exception refutes a claim. But claim 10 says only that there is an exception."""
     verdicts = {check.verdict for check in checks}
-    if FAILS in verdicts:
-        return FAILS
-    return verdicts.pop() if len(verdicts) == 1 else OPEN
+    first, last = (HOLDS, FAILS) if checks[0].claim == 10 else (FAILS, HOLDS)
+    return next(word for word in (first, UNTESTED, OPEN, last) if word in verdicts)
 
 
 def error_ratio(over: list[Record], under: list[Record]) -> Estimate:
-    """The bootstrap draws held-out functions, the same ones for both sides.
+    """The bootstrap draws test functions, the same ones for both sides.
 
     Resampling so few seeds would give too narrow an interval, so their part comes from Student's t.
     """
@@ -127,7 +123,7 @@ def near(claim: int, label: str, estimate: Estimate, quoted: float) -> Check:
 
 
 def variant_checks(pde: str, loss: str, runs: dict[int, list[Record]]) -> Iterator[Check]:
-    """Claims 1 to 5 and 9, for one problem and loss."""
+    """Claims 1 to 5, 9 and 10, for one problem and loss."""
 
     def check(claim: int, over: int, under: int, low: float = 1) -> Check:
         label = f"`{pde}` {loss}: variant {over} ÷ {under}"
@@ -144,6 +140,7 @@ def variant_checks(pde: str, loss: str, runs: dict[int, list[Record]]) -> Iterat
     yield from (check(claim, rival, best) for rival in runs if rival != best)
     yield check(5, 1, 3, 2) if pde == "poisson" else check(5, 3, 1)
     yield check(9, 2, 5)
+    yield check(10, 4, 2)
 
 
 def depth_checks(records: list[Record]) -> Iterator[Check]:
@@ -179,3 +176,9 @@ def study_checks(records: list[Record]) -> list[Check]:
     for pde, loss in PAIRS:
         checks += variant_checks(pde, loss, {v: cell(records, pde, loss, v) for v in da.VARIANTS})
     return sorted(checks, key=lambda check: check.claim)
+
+
+def checks_of_the_paper(records: list[Record]) -> list[Check]:
+    """Each comparison is made by the paper preset where its cells have run, else by paper-small."""
+    full, small = (study_checks(find(records, preset=name)) for name in ("paper", "paper-small"))
+    return [one if one.estimate else other for one, other in zip(full, small, strict=True)]

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from dataclasses import asdict
 
 import benchmark
 import jobs
@@ -12,13 +11,11 @@ import pytest
 import report
 
 import deeponet_attention as da
-from deeponet_support.settings import acting
 
 TINY = dict(
     pde="poisson", variant=1, width=8, layers=2, train_functions=8, steps=24, optimizer="adam"
 )
 ELSEWHERE = json.dumps({"format": 1, "records": [dict(part="steps", settings={}, machine={})]})
-RECORDS = jobs.read(benchmark.HERE / "benchmark.json")
 
 
 def test_a_timed_run_ends_on_the_error_of_a_plain_one(tmp_path, monkeypatch, capsys):
@@ -92,12 +89,19 @@ def test_what_cannot_be_measured_is_refused(part, content, cause, tmp_path, caps
     assert (path.read_text() if path.exists() else None) == content
 
 
-def test_the_recorded_runs_have_todays_settings():
-    runs = [record for record in RECORDS if "config" in record]
-    assert runs
-    for run in runs:
-        settings = {k: v for k, v in run["settings"].items() if k != "seeds"}
-        assert acting(run["config"]) == acting(asdict(da.configure(**settings)))
+@pytest.mark.skipif(not hasattr(jobs.os, "sched_getaffinity"), reason="only Linux lends out cores")
+def test_only_the_cores_that_the_process_may_use_are_counted(monkeypatch):
+    monkeypatch.setattr(jobs.os, "cpu_count", lambda: 128)
+    monkeypatch.setattr(jobs.os, "sched_getaffinity", lambda pid: {3, 7, 8})
+    assert jobs.cores() == 3
+
+
+def test_the_steps_and_a_large_prediction_can_be_timed(monkeypatch):
+    configure = da.configure
+    monkeypatch.setattr(da, "configure", lambda **settings: configure(**TINY | settings))
+    monkeypatch.setattr(measure, "ROUNDS", 1)
+    assert measure.scaling(1, "sensors")["step_ms"] > 0 and measure.step_ratio("poisson")["ratio"] > 0
+    assert measure.million_points("poisson")["seconds"] > 0
 
 
 def test_a_table_lists_the_seeds_as_the_command_line_does():

@@ -1,7 +1,5 @@
 """The baseline gets a fair search and equal time, and the floor is a floor."""
 
-from dataclasses import asdict
-
 import baseline
 import controls
 import jobs
@@ -9,17 +7,15 @@ import numpy as np
 import pytest
 import report
 import study
-from test_study import RECORDS, made_up
-from verdicts import PAIRS
+from test_study import made_up
 
 import deeponet_attention as da
 
 
 def landscape(flags, seconds):
-    """Muon likes a width of 128, but the finish with a rate of 0.003 is better still."""
-    best = dict(width=32, learning_rate=3e-3) if "damping" in flags else dict(width=128)
-    miss = sum(abs(np.log(flags[name] / value)) for name, value in best.items())
-    return {"error_mean": miss + (1 if "damping" in flags else 1.5)}
+    """The best is a width of 32 and a rate of 0.003, by Muon."""
+    miss = abs(np.log(flags["width"] / 32)) + abs(np.log(flags["learning_rate"] / 3e-3))
+    return {"error_mean": miss + (1 if flags["optimizer"] == "muon" else 1.5)}
 
 
 def test_the_controls_search_then_train_in_equal_time_and_fill_the_report(tmp_path, monkeypatch):
@@ -40,7 +36,7 @@ def test_the_controls_search_then_train_in_equal_time_and_fill_the_report(tmp_pa
     records = jobs.read(tmp_path / "study.json")
     assert study.main(command) == 0 and jobs.read(tmp_path / "study.json") == records
     tables = report.control_tables(records)
-    flags = "--variant 1 --optimizer gauss-newton --learning-rate 0.003 --steps 1234`"
+    flags = "--optimizer muon --functions 32 --points 8 --learning-rate 0.003 --steps 1234`"
     assert flags in tables["baseline"] and "| 3.0× | 5.0e-1 |" in tables["headline"]
     assert "| `dr` | usual | 2.5e-1 | 2.5e-1 | 2.5e-1 | 5.0e-1 |" in tables["beyond"]
     floor, *models = report.draw_widths(records).axes[0].lines
@@ -58,27 +54,23 @@ def test_the_controls_refuse_what_is_not_the_default(flags, tmp_path, capsys):
 
 def test_a_step_that_costs_a_quarter_is_taken_four_times_as_often(monkeypatch):
     config = da.configure()
-    model = da.Model(*[config] * 7)
-    ours = type("Trainer", (), {"state": da.State(model, None)})
+    ours = type("Timed", (), {"config": config})
     monkeypatch.setattr(baseline, "rival", lambda pde, loss: (da.Task(None, None, None), ours))
-    monkeypatch.setattr(baseline, "Trainer", lambda *arguments: None)
+    monkeypatch.setattr(baseline, "Timed", lambda *arguments: None)
     rounds = np.array([[8, 2], [16, 4], [8, 7]])  # a slow spell for both, then a hiccup for one
     monkeypatch.setattr(baseline, "step_times", lambda trainers, count: rounds)
     timed = baseline.equal_time.__wrapped__(3, variant=1)
     assert timed == {"steps": 4 * config.steps, "rival_seconds": 8e-3 * config.steps}
 
 
-@pytest.mark.parametrize("pde, loss", PAIRS)
-def test_the_recorded_trials_lead_to_the_recorded_baseline(pde, loss):
-    with pytest.raises(StopIteration) as end:  # no trial is missing
-        next(baseline.search(pde, loss, lambda: RECORDS))
-    (timed,) = jobs.find(RECORDS, part="baseline time", settings=end.value.value)
-    runs = jobs.find(RECORDS, part="baseline", pde=pde, loss=loss)
-    steps = runs[0]["settings"]["steps"]
-    assert steps == pytest.approx(timed["steps"], rel=0.1)
-    assert all(run["settings"] == end.value.value | {"steps": steps} for run in runs)
-    ours = jobs.find(RECORDS, part="cells", config=asdict(da.configure(pde=pde, loss=loss)))
-    assert [run["seed"] for run in runs] == [run["seed"] for run in ours] and len(runs) >= 3
+def test_a_trial_scores_on_the_validation_functions_or_says_that_it_failed(monkeypatch):
+    task = da.benchmark(da.configure(pde="poisson", train_functions=20), validation=True)
+    monkeypatch.setattr(baseline, "rival", lambda pde, loss: (task, None))
+    monkeypatch.setattr(baseline, "equal_time", lambda *_, **flags: {"steps": 5})
+    flags = dict(pde="poisson", loss="data", variant=1, width=8, optimizer="adam")
+    _, result = da.run(da.configure(**flags, steps=5), task=task)
+    assert baseline.trial(flags, None) == {"steps": 5, "error_mean": result["error_mean"]}
+    assert "not finite" in baseline.trial(flags | dict(learning_rate=2e9), None)["failure"]
 
 
 def test_the_floor_is_what_the_best_modes_leave():
@@ -107,6 +99,6 @@ def test_least_squares_is_exact_for_every_input_of_a_linear_problem(monkeypatch)
     assert list(errors) == ["usual", "larger", "rougher", "smoother"]
     assert max(errors.values()) < 1e-6
     usual, larger, *others = (
-        data.inputs.std() for data in controls.held_out_sets("poisson").values()
+        data.inputs.std() for data in controls.other_inputs("poisson").values()
     )
     assert [larger, *others] == pytest.approx([3 * usual, usual, usual])

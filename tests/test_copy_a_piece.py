@@ -5,61 +5,60 @@ import re
 from dataclasses import replace
 from functools import partial
 
+import gauss_newton
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import ROOT, untrained
 
 import deeponet_attention as da
-from test_deeponet_attention import ROOT, distance, rng, same_parameters, untrained
+from test_deeponet_attention import distance, rng, same_parameters
 
 PAGE = (ROOT / "docs/usage.md").read_text("utf-8").partition("## Copy a piece")[2]
-HEADER, LOOP, FINISH, PHYSICS = re.findall(r"```python\n(.*?)```", PAGE, re.S)
+HEADER, LOOP, PHYSICS, REFINING = re.findall(r"```python\n(.*?)```", PAGE, re.S)
 
 
-def lifted(*rows):
-    """An empty module with just what these rows of the page's table name; and its size."""
-    lines = [re.search(rf"^\| {row} \|.*", PAGE, re.M)[0] for row in rows]
-    names = re.findall(r"`(\w+)`", " ".join(lines))
-    source = "".join(inspect.getsource(getattr(da, name)) for name in names)
-    module = {}
-    exec(HEADER + source, module)
-    code = [line for line in source.splitlines() if not re.match(r'\s*(#|"""|$)', line)]
-    return module, len(code)
+def lifted(*rows, module=None):
+    """An empty module with just what these rows of the page's table name."""
+    module = module or {"__name__": __name__}
+    exec(HEADER, module)
+    for row in rows:
+        names = re.search(rf"^\| {row} \|(.*)", PAGE, re.M)[1]
+        for earlier in re.findall(r'"(.+?)"', names):
+            lifted(earlier, module=module)
+        for name in re.findall(r"`(\w+)`", names):
+            home = gauss_newton if row == "Gauss–Newton" else da
+            table = re.search(r"^VARIANTS.*?^}", inspect.getsource(da), re.S | re.M)[0]
+            exec(table if name == "VARIANTS" else inspect.getsource(getattr(home, name)), module)
+    return module
 
 
-@pytest.mark.parametrize("variant, lines", [(1, 33), (2, 115)])
-def test_a_variant_lifts_out_into_an_empty_module_and_trains_there(variant, lines):
-    module, size = lifted(f"Variant {variant}")
-    assert size <= lines and not module.keys() & {"Config", "Problem"}
-    sensors, key = da.unit_grid(9), jax.random.key(0)
+@pytest.mark.parametrize("variant", da.VARIANTS)
+def test_a_variant_lifts_out_into_an_empty_module_and_trains_there(variant):
+    module = lifted(f"Variant {variant}", "The loop", "The data loss")
+    assert not module.keys() & {"Config", "PDE"}
+    sensors, key = jnp.array(da.unit_grid(9)), jax.random.key(0)
     if variant == 1:
         params, u = module["init_deeponet"](key, m=9, d=1, width=8), module["deeponet"]
     else:
-        params = module["init_attention_deeponet"](key, d=1, width=8)
+        params = module["init_variant"](key, module["VARIANTS"][variant], m=9, d=1, width=8)
         u = partial(module["attention_deeponet"], sensors=sensors)
-    a = (rng().normal(size=(8, 2)) @ np.cos([[0], [3]] * sensors.T))[..., None]
-    on_grid = jax.vmap(jax.vmap(u, (None, None, 0)), (None, 0, None))
-
-    def step(params, _):  # towards the running mean of a
-        def loss(params):
-            return jnp.mean((on_grid(params, a, sensors) - a.cumsum(axis=1) / 9) ** 2)
-
-        value, grads = jax.value_and_grad(loss)(params)
-        return jax.tree.map(lambda w, g: w - 0.03 * g, params, grads), value
-
-    params, losses = jax.lax.scan(step, params, length=500)
-    assert losses[-1] < 0.1 * np.var(a.cumsum(axis=1) / 9)
+    a = (rng().normal(size=(8, 2)) @ np.cos([[0], [3]] * np.array(sensors.T)))[..., None]
+    data, adam = module["Data"](a, sensors, a.cumsum(axis=1) / 9), module["optax"].adam(0.01)
+    loss = module["data_loss"](lambda params, a: partial(u, params, a), functions=4, points=8)
+    first = module["State"](params, adam.init(params))
+    *_, (state, losses) = module["train"](module["make_train_chunk"](loss, adam), first, data, key, 500)
+    assert losses["data"].mean() < 0.1 * np.var(data.values)
 
     problem = da.Problem(sensors, np.array([[0.0], [1]]), *[(("waves", 3),)] * 2)
-    model = replace(untrained(problem, variant=variant, heads=2), params=params)
-    assert np.allclose(
-        da.predict(model, a, sensors), jax.jit(on_grid)(params, a, sensors), atol=1e-5
-    )
+    model = replace(untrained(problem, variant=variant, heads=2), params=state.params)
+    pasted = jax.jit(jax.vmap(u, (None, None, 0)))(state.params, a[0], sensors)
+    assert np.allclose(da.predict(model, a[0], sensors), pasted, atol=1e-5)
 
 
 def test_the_physics_loss_lifts_out():
-    module, _ = lifted("The two losses")
+    module = lifted("The physics loss", "The data loss")
     points = jnp.array([[1.0], [3], [4]])
     conditions = {"edge": lambda u, a, x: u(x) - a}
     terms = module["physics_mismatches"](jnp.square, 6, lambda u, a, x: u(x), conditions, points, 2)
@@ -94,18 +93,23 @@ def test_fresh_parameters_can_be_donated():
     assert same_parameters(double(params), expected)
 
 
-def test_the_pages_loop_trains_and_its_finish_gains_much():
-    module, _ = lifted("Variant 2", "The optimiser", "The finish")
+def test_the_pages_loop_trains_and_gauss_newton_gains_much():
+    module = lifted("Variant 2", "The loop", "The data loss", "The optimiser", "Gauss–Newton")
+
+    def error():
+        u = partial(module["attention_deeponet"], module["params"], sensors=module["x"])
+        on_grid = jax.jit(jax.vmap(jax.vmap(u, (None, 0)), (0, None)))
+        return np.mean((on_grid(module["inputs"], module["x"]) - module["values"]) ** 2)
+
     exec(LOOP, module)
-    before = module["loss"](module["params"], module["inputs"], module["values"])
-    exec(FINISH, module)
-    after = module["loss"](module["params"], module["inputs"], module["values"])
-    assert before < 3e-3 and after < before / 5
+    before = error()
+    exec(REFINING, module)
+    assert before < 3e-3 and error() < before / 5
 
 
 def test_the_pages_physics_loop_learns_to_integrate():
-    module, _ = lifted("Variant 2", "The two losses", "The optimiser")
-    exec(PHYSICS, module)
+    module = lifted("Variant 2", "The loop", "The physics loss", "The optimiser")
+    exec(LOOP.partition("loss = ")[0] + PHYSICS, module)
     x, k = module["x"], np.array([1, 3, 5])
     u = partial(da.attention_deeponet, module["params"], module["inputs"][0], sensors=x)
     exact = (module["c"][0] * np.sin(k * x) / k).sum(axis=1, keepdims=True)

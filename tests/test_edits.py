@@ -1,23 +1,24 @@
 """The main file is safe to edit, and a result belongs to the code that made it."""
 
+import ast
 import inspect
 import json
 import re
 import subprocess
 import sys
 from dataclasses import replace
-from functools import cache
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from test_own_problems import decay, quick
+from helpers import ROOT, decay, quick
 
 import deeponet_attention as da
 import solvers
-from deeponet_support import checkpoints, fingerprints, jobs
-from test_deeponet_attention import ROOT, TINY, WAVES, distance, rng
+from deeponet_support import checkpoints, fingerprints
+from deeponet_support.method import Method
+from test_deeponet_attention import TINY, WAVES, distance, rng
 
 MAIN = (ROOT / "deeponet_attention.py").read_text("utf-8")
 EXERCISES = re.findall(r"```diff\n(.*?)```", (ROOT / "docs/exercises.md").read_text("utf-8"), re.S)
@@ -63,6 +64,17 @@ def test_the_support_package_never_imports_the_main_file():
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT).strip() == b"False"
 
 
+def test_the_package_takes_only_the_names_that_one_file_lists():
+    taken, importers = set(), set()
+    for path in ROOT.glob("deeponet_support/*.py"):
+        text = path.read_text("utf-8")
+        taken |= set(re.findall(r"\bmethod\.(\w+)", text))
+        imports = [x for x in ast.walk(ast.parse(text)) if isinstance(x, ast.Import | ast.ImportFrom)]
+        importers |= {path.name for x in imports if "deeponet_attention" in ast.unparse(x)}
+    assert taken <= Method.__annotations__.keys() and len(Method.__annotations__) <= 16
+    assert importers == {"method.py"}
+
+
 def smooth_task(module):
     x = da.unit_grid(12)
     a = rng().normal(size=(120, 3)) @ np.cos([[1], [3], [5]] * x.T)
@@ -72,25 +84,21 @@ def smooth_task(module):
 
 def test_the_attention_that_we_teach_is_the_one_that_trains(monkeypatch):
     monkeypatch.setattr(da, "one_head", lambda q, k, v: 0 * q)
-    _, result = da.run(da.configure(**SHORT, optimizer="muon"), task=smooth_task(da))
+    _, result = da.run(da.configure(**SHORT, optimizer="adam"), task=smooth_task(da))
     assert result["error_mean"] > 0.5
     q = jnp.ones((2, 4))
     assert not da.attention(q, q, q, heads=2).any()
 
 
-def test_exercise_a_bias_for_distance_is_learned_with_no_edit_to_the_finish(edited):
+def test_exercise_a_bias_for_distance_is_learned_with_no_edit_to_the_optimiser(edited):
     module = edited(applied(EXERCISES[3]))
-    config = module.configure(**SHORT, finish_share=0.5, finish_functions=32)
-    job = jobs.plan(module, config, smooth_task(module))
-    loop = module.train(module.first_state(job.model), job.data, jax.random.key(0))
-    states = {step: state for step, state, _ in loop}
-    before, after = (states[step].model.params["decay"] for step in (200, 400))
-    assert 1 != before != after and states[400].optimizer.gain > 10
-    assert not states[400].optimizer.given_up
-    a, x, u = job.test
+    task = smooth_task(module)
+    model, result = module.run(module.configure(**SHORT), task=task)
+    assert abs(model.params["decay"] - 1) > 0.01 and result["error_mean"] < 0.05
+    a, x, u = task.test
     sensors = da.unit_grid(23)  # the readings in between are interpolated
-    finer = [np.interp(sensors[:, 0], x[:, 0], each) for each in a[..., 0]]
-    assert distance(module.predict(states[400].model, finer, x, sensors), u[..., 0]) < 0.1
+    finer = [np.interp(sensors[:, 0], x[:, 0], each) for each in a]
+    assert distance(module.predict(model, finer, x, sensors), u) < 0.1
 
 
 README_EXERCISES = {  # its words, and the edit that they ask for
@@ -105,11 +113,9 @@ README_EXERCISES = {  # its words, and the edit that they ask for
 def test_the_readmes_exercises_apply_and_change_the_loss_that_trains(words, edited):
     def loss(module):
         config = module.configure(**TINY, loss="physics")
-        problem, data = module.problem_for(config), module.data_set("dr", 0, 4, solved=False)
-        params = module.init_params(jax.random.key(0), config, problem)
-        model = module.new_model(params, config, problem, data)
-        data = module.standardised(model, data)
-        return jax.jit(module.batch_loss)(model, data, jax.random.key(0))[0]
+        pde, data = module.pde_for(config), module.data_set("dr", 0, 4, solved=False)
+        loss = jax.jit(module.loss_for(config, pde, module.Scales()))
+        return sum(loss(module.init_params(config, pde, 0), data, jax.random.key(0)).values())
 
     assert re.findall(r"^\d\. (In `.*?), and run", README, re.M) == list(README_EXERCISES)
     old, new = README_EXERCISES[words]
@@ -128,28 +134,23 @@ def test_exercise_another_viscosity(edited):
     config = module.configure(**SMALL, pde="burgers")
     inputs, _, values = module.benchmark(config).train
     assert np.allclose(values.reshape(8, 101, 101), solvers.solve_burgers(inputs[..., 0], 0.03))
-    residual = module.problem_for(config).residual
+    residual = module.pde_for(config).residual
     assert residual(lambda x: x[:1] ** 2, None, jnp.zeros(2)) == pytest.approx(-0.06)
     assert np.isfinite(module.run(config)[1]["error_mean"])
 
 
 def test_exercise_another_encoding(edited):
     module = edited(applied(EXERCISES[1]))
-    for pde in module.BENCHMARKS:
-        problem = module.problem_for(module.configure(pde=pde, encoding="octaves", max_cycles=4))
-        assert problem.token_encoding[0] == problem.query_encoding[0] == ("octaves", 4)
-    model, _ = module.run(module.configure(**TINY, encoding="octaves"))
-    assert model.problem.query_encoding[0][0] == "octaves"
+    model, _ = module.run(module.configure(**TINY, max_cycles=4))
+    assert model.problem.token_encoding == (("octaves", 4), ("waves", 1))
 
 
-def test_exercise_a_fourth_pde_whose_terms_are_unit_free(edited, tmp_path):
+def test_exercise_a_fourth_pde(edited, tmp_path):
     module = edited(applied(EXERCISES[2]))
-    flags = "--pde advection --variant 1 --loss physics --optimizer muon --steps 1500 --out"
+    flags = "--pde advection --variant 1 --loss physics --layers 3 --steps 1000 --out"
     assert module.main([*flags.split(), str(tmp_path), "--train-functions", "200"]) == 0
     assert json.loads((tmp_path / "result.json").read_bytes())["error_mean"] < 0.3
-    units = dict(checkpoints.read(tmp_path / "seed0.npz", module.Config).meta["units"])
-    assert units.keys() == {"residual", "initial", "periodic"} and units["residual"] != [1]
-    assert module.configure(pde="advection").steps == module.Config().steps
+    assert module.load(tmp_path / "seed0.npz").problem.conditions.keys() == {"initial", "periodic"}
 
 
 @pytest.mark.parametrize("row", [(0, 0, 0, 0), (1, 0, 1, 0), (1, 0, 0, 1)])
@@ -168,7 +169,6 @@ def test_an_impossible_variant_is_an_error(row, monkeypatch):
         (dict(pde="heat"), "none of"),
         (dict(steps=0), "--steps"),
         (dict(heads=3), "must divide"),
-        (dict(optimizer="muon", damping=1.0), "does nothing"),
     ],
 )
 def test_a_config_is_checked_however_it_was_made(settings, cause):
@@ -176,74 +176,85 @@ def test_a_config_is_checked_however_it_was_made(settings, cause):
         da.run(da.Config(**settings))
 
 
-@cache
-def fingerprint(source):
-    module = type(sys)("edited")
-    sys.modules["edited"] = module
-    exec(compile(source, "edited", "exec"), vars(module))
-    finished = dict(optimizer="gauss-newton", finish_share=0.5)
-    config = module.configure(**SMALL | finished | dict(layers=2, loss="both"))
-    return jobs.plan(module, config).fingerprint
-
-
-@pytest.mark.parametrize(
-    "old, new, part",
-    [
-        ("import jax\n", "import jax  # a note\n", None),
-        ("jax.nn.gelu(", "jnp.tanh(", "network"),
-        ("gain=2)", "gain=3)", "initial values"),
-        ("REACTION = 0.01", "REACTION = 0.02", "data"),
-        ("u**2 - f", "u**2 + f", "residual term"),
-        ("done / 0.02", "done / 0.2", "optimiser"),
-        ("config.finish_rate * ", "0.1 * config.finish_rate * ", "finish"),
-    ],
-)
-def test_an_edit_changes_the_fingerprint_and_a_comment_does_not(old, new, part):
-    assert MAIN.count(old) == 1
-    changed = fingerprints.differences(fingerprint(MAIN), fingerprint(MAIN.replace(old, new)))
-    assert part in changed if part else not changed
-
-
-def test_after_an_edit_nothing_is_reused_merged_resumed_or_loaded(tmp_path, monkeypatch):
-    da.run_seeds(quick(), [0], tmp_path, decay())
-    monkeypatch.setattr(da, "trunk", lambda layers, x: da.mlp(layers, x))
-    with pytest.raises(ValueError, match="no longer predicts"):
-        da.load(tmp_path / "seed0.npz")
-    with pytest.raises(ValueError, match="edited: .*network"):
-        da.run(quick(), task=decay(), checkpoint=tmp_path / "seed0.npz")
-    (tmp_path / "seed0.npz").unlink()
-    with pytest.raises(ValueError, match="edited: .*network"):
-        da.run_seeds(quick(), [1], tmp_path, decay())
-
-
 @pytest.mark.parametrize(
     "old, new, same",
     [
         ("import jax\n", "import jax  # a note\n\n", True),
-        ('"""Variant 1, whole."""', "'Another docstring.'", True),
-        ("fold_in(key, step)  #", "fold_in(key, 0)  #", False),
-        ("loss < 4 * lowest", "loss < 5 * lowest", False),
-        ("learning_rate / 3", "learning_rate * 3", False),
-        ("        step = stop\n", "    step = stop\n", False),
+        ('"""Affine layers on the last axis,', '"""Another docstring,', True),
+        ("def first_run(steps: int = 2000)", "def first_run(steps: int = 200)", True),
+        ("x: Array, activation: Callable = jax.nn.gelu) ->", "x: Array, activation=jnp.tanh) ->", False),
+        ("gain=2)", "gain=3)", False),
+        ("REACTION = 0.01", "REACTION = 0.02", False),
+        ("u**2 - f", "u**2 + f", False),
+        ("done / 0.02", "done / 0.2", False),
+        ("fold_in(key, state.step)", "fold_in(key, 0)", False),
+        ("every: int = 20", "every: int = 50", False),
+        ("    summed: bool = False  #", "    summed: bool = True  #", False),
+        ("            after.append(new)\n", "        after.append(new)\n", False),
+        ("        self.steps, self.optimizer = config.steps,", "        self.steps, self.optimizer = 9,", False),
     ],
 )
-def test_any_edit_to_the_code_changes_its_syntax(old, new, same, tmp_path, monkeypatch):
-    before = fingerprints.syntax(da)
-    (tmp_path / "mine.py").write_text(replaced((old, new)), "utf-8")
-    monkeypatch.setattr(da, "__file__", tmp_path / "mine.py")
-    assert (fingerprints.syntax(da) == before) == same
+def test_an_edit_changes_the_fingerprint_and_a_comment_does_not(old, new, same, edited):
+    after = fingerprints.of_code(edited(replaced((old, new))).support.method)
+    assert (after == fingerprints.of_code(da.support.method)) == same
 
 
-def test_an_edit_that_the_numbers_miss_reuses_and_merges_nothing(tmp_path, monkeypatch):
-    out = tmp_path / "out"
-    da.run_seeds(quick(), [0], out, decay())
-    (tmp_path / "mine.py").write_text(replaced(("loss < 4 *", "loss < 5 *")), "utf-8")
-    monkeypatch.setattr(da, "__file__", tmp_path / "mine.py")
-    assert da.load(out / "seed0.npz").config.steps == 4
+@pytest.mark.parametrize(
+    "module, name, value",
+    [
+        (da, "VISCOSITY", 0.02),
+        (da, "one_head", lambda q, k, v: q),
+        (da, "warm_up_and_decay", lambda *_: lambda step: 1e-3),
+        (solvers, "TOLERANCE", 1e-2),
+        (solvers, "_etdrk4", None),
+    ],
+)
+def test_so_does_an_edit_in_a_notebook(module, name, value, monkeypatch):
+    before = fingerprints.of_code(da.support.method)
+    monkeypatch.setattr(module, name, value)
+    assert fingerprints.of_code(da.support.method) != before
+    monkeypatch.undo()
+    assert fingerprints.of_code(da.support.method) == before
+
+
+def test_after_an_edit_nothing_is_reused_merged_resumed_or_loaded(tmp_path, monkeypatch):
+    da.run_seeds(quick(), [0], tmp_path, decay())
+    monkeypatch.setattr(da, "trunk", lambda layers, x, *_: da.mlp(layers, x))
+    with pytest.raises(ValueError, match="no longer predicts"):
+        da.load(tmp_path / "seed0.npz")
+    with pytest.raises(ValueError, match="been edited"):
+        da.run(quick(), task=decay(), checkpoint=tmp_path / "seed0.npz")
+    (tmp_path / "seed0.npz").unlink()
+    with pytest.raises(ValueError, match="been edited"):
+        da.run_seeds(quick(), [1], tmp_path, decay())
+
+
+def test_an_edit_that_leaves_the_model_alone_still_reuses_and_merges_nothing(tmp_path, edited):
+    da.run_seeds(quick(), [0], tmp_path, decay())
+    module = edited(replaced(("done / 0.02", "done / 0.03")))
+    config = module.load(tmp_path / "seed0.npz").config
     for seed, lost in (0, "seed0.png"), (1, "seed0.png"), (0, "result.json"):
-        (out / lost).unlink(missing_ok=True)
+        (tmp_path / lost).unlink(missing_ok=True)
         with pytest.raises(ValueError, match="has since been edited"):
-            da.run_seeds(quick(), [seed], out, decay())
+            module.run_seeds(config, [seed], tmp_path, decay())
+
+
+def test_a_stopped_run_does_not_go_on_under_other_physics(tmp_path, monkeypatch):
+    def save_and_stop(*arguments):
+        save(*arguments)
+        raise KeyboardInterrupt
+
+    def residual(u, a, x):  # so narrow that no sample of points would notice it
+        return u(x) - source[0] * (jnp.abs(x - 0.5) < 1e-6)
+
+    source, save = [1.0], checkpoints.save
+    monkeypatch.setattr(checkpoints, "save", save_and_stop)
+    arguments = quick(loss="physics"), 0, decay(residual=residual), tmp_path / "seed0.npz", 2
+    with pytest.raises(KeyboardInterrupt):
+        da.run(*arguments)
+    source[0] = 2.0
+    with pytest.raises(ValueError, match="edited.*--start"):
+        da.run(*arguments)
 
 
 def test_a_model_is_not_loaded_under_another_constrain(tmp_path):

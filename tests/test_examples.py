@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import cole_hopf
+import gauss_newton
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
@@ -17,8 +18,8 @@ import own_pde
 import pytest
 
 import deeponet_attention as da
-from deeponet_support import units
-from test_deeponet_attention import same_parameters, untrained
+from deeponet_support import problems
+from test_deeponet_attention import same_parameters
 
 ROOT = Path(__file__).parents[1]
 SMALL = ["--width", "16", "--layers", "2", "--points", "16", "--steps", "1500"]
@@ -85,7 +86,7 @@ def test_the_defaults_suit_a_history_and_flags_undo_them(tmp_path):
 
     a, x, u = two_channels()
     np.savez(tmp_path / "data.npz", inputs=np.tile(a, (1, 20, 1)), points=x, values=u)
-    assert trained("new") == ("both", 4, [["waves", 8]])
+    assert trained("new") == ("both", da.Config.heads, [["waves", 8]])
     released = trained("old", "--placement", "after", "--heads", "2", "--sensor-cycles", "0")
     assert released == ("after", 2, [["waves", 3], ["waves", 3]])
     assert trained("further", "--start", str(tmp_path / "old/seed0.npz")) == released
@@ -125,6 +126,28 @@ def test_training_further_holds_out_only_what_the_model_never_saw(tmp_path, caps
     np.savez(first.parent / "data.npz", inputs=a, points=1000 * x)
     assert own_data.main([*predict, str(tmp_path / "far")]) == 2
     assert own_data.main([*predict, str(tmp_path / "far"), "--extrapolate"]) == 0
+
+
+def test_other_sensors_are_scored_but_training_functions_are_not(tmp_path, capsys):
+    def file(name, m, seed=0, decimals=16, every=1):
+        x = np.linspace(0, 1, m)
+        c = np.random.default_rng(seed).normal(size=(30, 2))
+        a, u = (c @ np.cos(np.outer([1, 3], where)) for where in (x, np.linspace(0, 1, 5)))
+        sensors = x.round(decimals)[::every]
+        np.savez(tmp_path / name, inputs=a[:, ::every], sensors=sensors, points=da.unit_grid(5), values=u)
+        return str(tmp_path / name)
+
+    command = [file("a.npz", 31), *SMALL, "--steps", "2", "--test", file("b.npz", 61, seed=1)]
+    assert own_data.main([*command, "--variant", "1", "--out", str(tmp_path / "one")]) == 2
+    assert own_data.main([*command, "--out", str(tmp_path)]) == 0
+    assert np.load(tmp_path / "predictions0.npz")["inputs"].shape == (30, 61, 1)
+    for i, (new, said) in enumerate([
+        (file("rounded.npz", 31, decimals=4), "30 of these 30 functions were trained on"),
+        (file("finer.npz", 61), "30 of these 30 functions were trained on"),
+        (file("subset.npz", 31, every=2), "no test error"),
+    ]):  # fmt: skip
+        flags = "--predict", str(tmp_path / "seed0.npz"), "--out", str(tmp_path / str(i))
+        assert own_data.main([new, *flags]) == 0 and said in capsys.readouterr().err
 
 
 def test_a_file_is_held_out_for_a_whole_word_of_its_name():
@@ -190,7 +213,7 @@ def test_own_pde_states_the_wave_equation_and_builds_its_ends_in(tmp_path):
     assert np.allclose(jax.vmap(exact)(task.test.points)[:, 0], task.test.values[0], atol=1e-8)
     physics = task.problem.residual, task.problem.conditions, task.test.points[::20], 20
     terms = jax.jit(lambda a: da.physics_mismatches(exact, a, *physics))(a)
-    sizes = units.typical_sizes(da, untrained(task.problem, loss="physics"), task.test.inputs)
+    sizes = problems.typical_sizes(task.problem, task.test.inputs, physics=True)
     assert sizes.keys() > terms.keys()
     for name, size in sizes.items():
         assert name == "constrain" or np.abs(terms[name]).max() < 1e-4 * size[0]
@@ -211,10 +234,9 @@ def small_runs(monkeypatch):
     small = dict(steps=3, width=8, heads=1, layers=1, optimizer="adam")
 
     def smaller(**settings):
-        kept = {k: x for k, x in settings.items() if not k.startswith(("finish", "damping"))}
-        if "train_functions" in kept:
-            kept["train_functions"] = 20  # as many as `fewer` makes
-        return configure(**kept | small)
+        if "train_functions" in settings:
+            settings["train_functions"] = 20  # as many as `fewer` makes
+        return configure(**settings | small)
 
     monkeypatch.setattr(da, "configure", smaller)
     data_set = da.data_set
@@ -248,6 +270,7 @@ def test_every_snippet_in_the_manual_runs(small_runs, tmp_path, monkeypatch, cap
     """In order, in one folder, as a reader would; only with smaller and shorter runs."""
     monkeypatch.chdir(tmp_path)
     programs = {"deeponet_attention.py": da.main, "examples/own_data.py": own_data.main}
+    programs["examples/gauss_newton.py"] = lambda words: gauss_newton.main([*words, "--steps", "2"])
     programs["examples/own_pde.py"] = lambda _: own_pde.main()
     names = {}
     page = (ROOT / "docs/usage.md").read_text("utf-8").partition("## Copy a piece")[0]

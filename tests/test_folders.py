@@ -15,19 +15,14 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from test_own_problems import decay, quick
+from helpers import ROOT, decay, quick
 
 import deeponet_attention as da
 import solvers
-from deeponet_support import (
-    checkpoints,
-    folders,
-    host,
-    jobs,
-)
-from test_deeponet_attention import ROOT, TINY, distance, same_parameters
+from deeponet_support import checkpoints, folders
+from test_deeponet_attention import TINY, distance, same_parameters
 
-SETTINGS = TINY | {"pde": "poisson", "variant": 2, "encoding": "paper", "optimizer": "muon"}
+SETTINGS = TINY | {"pde": "poisson", "variant": 2, "encoding": "paper", "optimizer": "soap"}
 
 
 def flags(out, **settings):
@@ -150,9 +145,8 @@ def assert_refused(command, cause, folder, capsys):
         ({"heads": 3}, "must divide"),
         ({"variant": 1, "depth": 2}, "--depth"),
         ({"variant": 3, "depth": 2}, "--depth"),
-        ({"finish_share": 1}, "--finish-share does nothing"),
-        ({"labelled": 3}, "--labelled does nothing"),
-        ({"condition_weight": 3}, "--condition-weight does nothing"),
+        ({"finish_share": 1}, "--finish-share"),
+        ({"condition_weight": -1}, "--condition-weight"),
         ({"encoding": "mine"}, "--encoding"),
         ({"steps": 7}, "another run (steps 6, not 7)"),
     ],
@@ -208,7 +202,7 @@ def test_files_that_are_cut_short_are_made_again_for_every_seed(out):
 
 
 def test_a_folder_belongs_to_its_run_before_any_checkpoint_but_other_seeds_may_join(tmp_path):
-    ours, other = (jobs.plan(da, quick(), decay(size=size)) for size in (1, 2))
+    ours, other = (da.support.plan(quick(), decay(size=size)) for size in (1, 2))
     with folders.claimed(tmp_path, ours, [0]):
         with pytest.raises(ValueError, match="another run"), folders.claimed(tmp_path, other, [1]):
             pass
@@ -233,13 +227,14 @@ def test_training_holds_lapack_to_one_thread_and_then_gives_the_others_back(monk
     library = ctypes.CDLL(solvers.cython_lapack.__file__)
     if not hasattr(library, "scipy_openblas_set_num_threads"):
         pytest.skip("SciPy has another BLAS here")
-    seen, descend = set(), da.descend
+    seen, train = set(), da.train
 
     def watched(*given):
-        seen.add(library.scipy_openblas_get_num_threads())
-        return descend(*given)
+        for chunk in train(*given):
+            seen.add(library.scipy_openblas_get_num_threads())
+            yield chunk
 
-    monkeypatch.setattr(da, "descend", watched)
+    monkeypatch.setattr(da, "train", watched)
     with solvers.one_lapack_thread():  # which undoes the next line
         library.scipy_openblas_set_num_threads(2)
         da.run(quick(), task=decay())
@@ -308,7 +303,7 @@ def test_a_benchmark_problem_holds_no_large_array(pde):
     """JAX remembers the static fields of the last few thousand models that it has seen."""
     config = da.configure(pde=pde)
     tracemalloc.start()
-    problems = [da.problem_for(config) for _ in range(10)]
+    problems = [da.pde_for(config) for _ in range(10)]
     kept, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert kept / len(problems) < 100_000
@@ -333,23 +328,9 @@ def test_a_file_system_without_locks_is_named(answer, tmp_path, monkeypatch):
         da.run_seeds(quick(), [0], tmp_path, decay())
 
 
-def test_ctrl_c_does_not_wait_for_the_compiler():
-    script = """
-import sys, threading
-from deeponet_support import flags, host
+def test_ctrl_c_says_how_to_go_on(tmp_path, monkeypatch, capsys):
+    def stopped(*_):
+        raise KeyboardInterrupt
 
-def work():
-    host.meanwhile(threading.Event().wait)  # a compilation that never ends
-    raise KeyboardInterrupt
-
-sys.exit(flags.exit_status(work))
-"""
-    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, timeout=99)
-    assert done.returncode == 130 and b"stopped" in done.stderr
-
-
-@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="only Linux lends out some cores")
-def test_only_the_cores_that_the_process_may_use_are_counted(monkeypatch):
-    monkeypatch.setattr(os, "cpu_count", lambda: 128)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {3, 7, 8})
-    assert host.cores() == 3
+    monkeypatch.setattr(checkpoints, "save", stopped)
+    assert da.main(flags(tmp_path)) == 130 and "resumes" in capsys.readouterr().err

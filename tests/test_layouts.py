@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import struct
 import zipfile
 
 import numpy as np
@@ -512,3 +513,22 @@ def test_a_pickle_runs_no_code(tmp_path):
     with pytest.raises(ValueError, match="only NumPy arrays"):
         read(save(tmp_path, ".npz", X=pair(MakesAFolder(), np.ones(2)), y=np.ones((2, 2))))
     assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+def test_a_mat_file_may_hold_a_string_and_its_cells_count_to_the_limit(compressed, tmp_path, monkeypatch):
+    def element(kind, content):
+        return struct.pack("<II", kind, len(content)) + content + bytes(-len(content) % 8)
+
+    path, f = tmp_path / "data.mat", random_functions(0, shared=True)
+    scipy.io.savemat(path, WRITERS["deepxde"](f), do_compression=compressed)
+    (before,) = read(path)
+    words = b"".join(element(1, word) for word in (b"note", b"MCOS", b"string"))
+    string = element(14, element(6, struct.pack("<II", 17, 0)) + words + element(14, b""))
+    path.write_bytes(path.read_bytes() + string)
+    assert_same(read(path)[0], before, 3)
+
+    scipy.io.savemat(path, {"X": pair(np.zeros((100, 100)), f.points)}, do_compression=compressed)
+    monkeypatch.setattr(array_files, "MAX_BYTES", 70_000)
+    with pytest.raises(ValueError, match="past the limit"):
+        read(path)

@@ -5,10 +5,11 @@ import jax
 import look_inside
 import numpy as np
 import pytest
+from helpers import decay, untrained
 
 import deeponet_attention as da
 import solvers
-from test_deeponet_attention import distance, rng, untrained
+from test_deeponet_attention import distance, rng
 
 
 def test_attention_weights_are_those_that_each_block_uses(monkeypatch):
@@ -21,7 +22,7 @@ def test_attention_weights_are_those_that_each_block_uses(monkeypatch):
     def queries_and_keys(a, x):
         seen, attention = [], da.attention
         monkeypatch.setattr(da, "attention", lambda *qkv: seen.append(qkv[:2]) or attention(*qkv))
-        da.network(model, a)(x)
+        look_inside.solution(model, a)(x)
         return seen
 
     seen = jax.device_get(jax.jit(queries_and_keys)(a.T, x[2]))
@@ -34,9 +35,9 @@ def test_attention_weights_follow_an_edit_to_the_model(monkeypatch):
     a, x = rng().normal(size=(1, 100)), rng().random((2, 2))
     before = look_inside.attention_weights(untrained(variant=5), a, x)
     decode = da.decode
-    monkeypatch.setattr(da, "decode", lambda model, context, x: decode(model, context, 1 - x))
+    monkeypatch.setattr(da, "decode", lambda w, b, x, *rest: decode(w, b, 1 - x, *rest))
     after = look_inside.attention_weights(untrained(variant=5), a, 1 - x)
-    assert before.shape == (1, 2, 1, 2, 100) and np.allclose(before, after, atol=1e-5)
+    assert before.shape == (1, 2, 1, da.Config.heads, 100) and np.allclose(before, after, atol=1e-5)
 
 
 def test_sensitivity_predicts_a_small_change():
@@ -54,6 +55,14 @@ def test_pde_residual_is_the_pde_of_the_prediction():
     u, right, left, later, earlier = (da.predict(model, a, x + move) for move in moves)
     r = (later - earlier + u * (right - left)) / (2 * h) - 0.01 * (right - 2 * u + left) / h**2
     assert distance(look_inside.pde_residual(model, a, x), r) < 1e-2
+
+
+def test_a_systems_residual_has_its_equations_last():
+    problem, a, x = decay().problem, np.ones((3, 1)), da.unit_grid(7)
+    model = untrained(problem, variant=1)
+    u, later, earlier = (da.predict(model, a, x + h) for h in (0, 0.01, -0.01))
+    expected = (later - earlier) / 0.02 + u[..., :1] * [1, -1e3]
+    assert distance(look_inside.pde_residual(model, a, x), expected) < 1e-3
 
 
 def test_the_figures_greens_function_rebuilds_the_solution():  # Poisson's equation is linear

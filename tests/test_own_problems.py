@@ -11,40 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import ROOT, SQUARE, decay, quick, untrained
 
 import deeponet_attention as da
 import solvers
-from deeponet_support import console, jobs
-from deeponet_support.flags import exit_status
-from test_deeponet_attention import ROOT, WAVES, distance, rng, same_parameters, untrained
-
-QUICK = dict(variant=1, width=8, layers=2, functions=4, points=8, steps=4, optimizer="adam")
-QUICK |= dict(learning_rate=0.02)
-
-
-def decay(time=1.0, size=1.0, offset=0.0, **changes):
-    """u' = -u and v' = u, from u = a and v = 0; in any units, and v in others than u."""
-    scale = size * np.array([1, 1e3])
-
-    def residual(field, a, point):
-        u, (slope,), _ = da.derivatives(field, point)
-        return [slope[0] + (u[0] - offset) / time, slope[1] - 1e3 * (u[0] - offset) / time]
-
-    def start(u, a, point):
-        return u(0 * point) - jnp.array([a[0, 0], offset])
-
-    t, a = da.unit_grid(9), rng().normal(size=(40, 1, 1))
-    values = offset + scale * a * np.hstack([np.exp(-t), 1 - np.exp(-t)])
-    facts = dict(residual=residual, conditions={"start": start}, output_channels=2)
-    facts |= dict(output_scale=scale, output_offset=offset) | changes
-    problem = da.Problem([0], [[0], [time]], WAVES, WAVES, **facts)
-    a = offset + size * a
-    return da.Task(problem, *(da.Data(a[i], time * t, values[i]) for i in np.s_[:30, 30:]))
-
-
-def quick(**settings):
-    return da.configure(**QUICK | settings)
-
+from deeponet_support import console, metrics, problems
+from deeponet_support.console import exit_status
+from test_deeponet_attention import TINY, WAVES, distance, rng, same_parameters
 
 # Units, number types and shapes ---------------------------------------------------------------
 
@@ -58,16 +31,36 @@ def test_the_physics_loss_is_the_same_in_any_units():
         assert np.allclose(other["history"][term][:20], losses[:20], rtol=1e-2)
 
 
-def test_a_condition_has_its_own_weight_and_the_benchmarks_are_not_rescaled():
-    model = untrained(decay(weights={"start": 5}).problem, loss="physics", condition_weight=2.0)
-    assert (da.weight(model, "start"), da.weight(model, "residual")) == (10, 1)
-    assert not any(make(da.Config()).unit_free for make, *_ in da.BENCHMARKS.values())
+def test_a_conditions_weight_joins_the_shared_one_and_may_be_zero():
+    def trained(shared, own):
+        return da.run(quick(loss="physics", condition_weight=shared), task=decay(weights=own))[0]
+
+    assert same_parameters(trained(2.0, {"start": 4}), trained(8.0, {}))
+    assert not same_parameters(trained(2.0, {}), trained(8.0, {}))
+    without = da.run(quick(loss="physics"), task=decay(conditions={}))[0]
+    assert max(jax.tree.leaves(jax.tree.map(distance, trained(0.0, {}).params, without.params))) < 1e-5
+
+
+def test_physics_training_is_scaled_by_the_problem_and_not_by_any_solution():
+    task = decay()
+    scaled = task._replace(train=task.train._replace(values=7 + 100 * task.train.values))
+    for loss in "physics", "both":  # with both, the solutions do reach the run
+        assert da.run(quick(loss=loss), task=scaled)[0].u_scale == ((0, 0), (1, 1e3))
+    assert da.run(quick(loss="both", train_functions=8, labelled=8))[0].u_scale == ((0,), (0.5,))
+
+
+def test_collocation_points_fill_the_problems_own_box():
+    terms = dict(residual=lambda u, a, x: x[:1] + 0 * u(x)[0], conditions={}, unit_free=False)
+    task = decay(**terms)
+    task = task._replace(problem=replace(task.problem, box=[[1], [3]]))
+    _, result = da.run(quick(loss="physics", points=2000), task=task)
+    assert result["history"]["residual"].mean() == pytest.approx(13 / 3, rel=0.02)
 
 
 @pytest.mark.parametrize("dtype, size", [(np.float32, 1e20), (np.int16, 32767), (bool, 1)])
 def test_statistics_and_scores_are_in_float64(dtype, size):
     x = (size * np.array([[1, -1, 0], [0, 1, 1]])).astype(dtype)[..., None]
-    assert da.channel_scale(x).size[0] == pytest.approx(x.astype(float).std())
+    assert problems.channel_scale(x).size[0] == pytest.approx(x.astype(float).std())
     assert np.allclose(da.relative_errors(np.zeros_like(x), x), 1)
 
 
@@ -83,11 +76,16 @@ def test_nothing_broadcasts_silently(capsys):
         da.relative_errors(u[..., 0], u)
     with pytest.raises(ValueError, match="apply takes"):
         da.apply(untrained(), np.ones((100, 1)), np.ones((4, 1)))
+    with pytest.raises(ValueError, match="apply takes .100, 1."):
+        da.apply(untrained(), np.ones((1, 1)), np.ones((4, 2)))
+    for ends in jnp.array([0.0, 1.0]), jnp.array([[0.0], [1.0]]):
+        with pytest.raises(ValueError, match="one point.*vmap"):
+            da.run(quick(loss="physics"), task=decay(conditions={"ends": lambda u, a, x, y=ends: u(y)}))
     with pytest.raises(ValueError, match="constrain must return 2"):
         da.run(quick(loss="physics"), task=decay(constrain=lambda u, a, x: u[0]))
     outer = {"outer": lambda u, a, point: u(point) - jnp.ones((3, 1))}
     da.run(quick(loss="physics"), task=decay(conditions=outer))
-    assert "outer: size 6 at each point" in capsys.readouterr().out
+    assert "'outer': size 6" in capsys.readouterr().out
 
 
 # Causes and limits ----------------------------------------------------------------------------
@@ -96,7 +94,7 @@ def test_nothing_broadcasts_silently(capsys):
 @pytest.mark.parametrize(
     "changes, cause",
     [
-        (dict(conditions={"wall": lambda u, a, x: jnp.log(-1 - u(x) ** 2)}), "wall term is not"),
+        (dict(conditions={"wall": lambda u, a, x: jnp.log(-1 - u(x) ** 2)}), "wall term of the loss is not"),
         (dict(conditions={"residual": lambda u, a, x: u(x)}), "may not be called"),
         (dict(weights={"begin": 2}), "'begin' must name a condition"),
         (dict(output_scale=[1, 2, 3]), "one for each output channel"),
@@ -143,7 +141,7 @@ def test_what_is_suspect_is_said(capsys, tmp_path):
     on_a_square = replace(task.problem, sensors=da.unit_grid(2, 2))
     arrays = (data._replace(inputs=np.tile(data.inputs, (1, 4, 1))) for data in decay()[1:])
     task = da.Task(on_a_square, *arrays)
-    jobs.plan(da, quick(variant=2), task)
+    da.support.plan(quick(variant=2), task)
     assert capsys.readouterr().err.count("covers 1 of the sensors' 2") == 1
     with pytest.raises(ValueError, match="at least 6"):
         da.positional_encoding(jnp.ones(3), 4, WAVES * 3)
@@ -166,17 +164,18 @@ def test_an_edited_pde_or_weight_does_not_get_the_old_result(tmp_path):
 
 @pytest.mark.parametrize(
     "flags",
-    ["--steps 2000000000", "--width 200000", "--functions 5000000", "--finish-points 99999"],
+    ["--steps 2000000000", "--width 200000", "--functions 5000000", "--train-functions 50000000"],
 )
 def test_sizes_past_the_limits_are_refused_before_any_work(flags, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(da, "benchmark", None)
+    monkeypatch.setattr(da, "data_set", None)
     assert da.main([*flags.split(), "--out", str(tmp_path / "out")]) == 2
     assert capsys.readouterr().err.count("\n") == 1 and not (tmp_path / "out").exists()
 
 
 def test_running_out_of_memory_is_one_line(capsys):
     assert exit_status(lambda: np.ones(2**55)) == 2
-    assert "out of memory" in capsys.readouterr().err
+    assert exit_status(lambda: jax.jit(lambda: jnp.arange(2**44, dtype=float))()) == 2
+    assert capsys.readouterr().err.count("out of memory") == 2
 
 
 def test_a_gradient_through_apply_takes_bounded_memory():
@@ -217,7 +216,7 @@ def test_output_survives_a_windows_pipe(monkeypatch):
 
 @pytest.mark.parametrize("variant", [2, 3, 5])
 def test_tokens_take_readings_from_other_sensors(variant):
-    problem = da.Problem(3 + 2 * da.unit_grid(40), da.UNIT_SQUARE, WAVES, WAVES * 2)
+    problem = da.Problem(3 + 2 * da.unit_grid(40), SQUARE, WAVES, WAVES * 2)
     model, x = untrained(problem, variant=variant), rng().random((9, 2))
 
     def from_sensors(sensors):
@@ -226,7 +225,8 @@ def test_tokens_take_readings_from_other_sensors(variant):
     u = da.predict(model, np.sin(2 * problem.sensors.T), x)
     assert distance(from_sensors(problem.sensors[::-1]), u) < 1e-5
     for sensors in 3 + 2 * da.unit_grid(80), 3 + 2 * da.unit_grid(90) ** 1.5:  # even, and not
-        counted = replace(model, problem=replace(problem, sensors=sensors))  # each token once
+        moved = da.with_sensors(model, sensors)
+        counted = replace(moved, moved=replace(moved.moved, quadrature=np.ones(len(sensors))))
         without_shares = distance(da.predict(counted, np.sin(2 * sensors.T), x), u)
         assert distance(from_sensors(sensors), u) < without_shares / 3
     with pytest.raises(ValueError, match="outside"):
@@ -237,8 +237,8 @@ def test_tokens_take_readings_from_other_sensors(variant):
 
 def test_half_the_sensors_give_the_ends_their_old_weight():
     old, new = da.unit_grid(100), da.unit_grid(50)
-    model = untrained(da.Problem(old, da.UNIT_SQUARE, WAVES, WAVES * 2), variant=2)
-    shares = da.with_sensors(model, new).head.shares[:, 0]
+    model = untrained(da.Problem(old, SQUARE, WAVES, WAVES * 2), variant=2)
+    shares = da.with_sensors(model, new).moved.quadrature
     at_the_end = np.mean(shares * np.exp(-20 * new[:, 0]))
     assert at_the_end == pytest.approx(np.exp(-20 * old).mean(), rel=0.01)
 
@@ -285,12 +285,107 @@ def test_without_a_reference_the_score_is_the_held_out_residual(tmp_path, capsys
     assert result["error_mean"] == pytest.approx(np.sqrt(last.mean()), rel=0.6)
 
 
-def test_placement_adds_the_encoding_before_the_token_network_too():
-    model = untrained(variant=3, placement="both")
-    a = rng().normal(size=(100, 1)).astype(np.float32)
-    gamma = jax.vmap(lambda x: da.positional_encoding(x, 8, model.problem.token_encoding))
-    gamma, w = jax.jit(gamma)(model.problem.sensors), model.params
-    tokens = da.mlp(w["token_ffn"], da.mlp(w["embed"], a) + gamma) + gamma
-    pooled = jax.jit(da.self_attention, static_argnums=2)(w["self"], tokens, 2).mean(axis=0)
-    context = jax.jit(lambda a: da.encode(model, a))(a)
-    assert np.allclose(context, pooled, atol=1e-4)
+def test_the_test_functions_may_have_other_sensors(tmp_path, capsys):
+    def functions(count, sensors, seed):
+        c, k = np.random.default_rng(seed).normal(size=(count, 2)), np.array([[1.0], [3]])
+        return da.Data(c @ np.cos(k * sensors.T), x, c @ (np.sin(k * x.T) / k))
+
+    def run(sensors, seed):
+        problem = da.Problem(x, [[0], [1]], WAVES, WAVES, test_sensors=sensors)
+        task = da.Task(problem, functions(50, x, 0), functions(60, sensors, seed))
+        return da.run(quick(variant=2, steps=300), task=task)[1]
+
+    x = da.unit_grid(16)
+    same, finer = run(x, 1), run(da.unit_grid(31), 1)
+    assert finer["error_mean"] == pytest.approx(same["error_mean"], rel=0.3)
+    assert not capsys.readouterr().err
+    assert len(run(da.unit_grid(31), 0)["errors"]) == 10  # the other 50 are trained on
+    run(da.unit_grid(20), 0)
+    assert "no test error" in capsys.readouterr().err
+
+
+def test_an_exact_boundary_holds_after_loading_and_training_further(tmp_path):
+    cell = dict(pde="poisson", loss="physics")
+    config = da.configure(**TINY | cell, variant=1, boundary="exact")
+    model, result = da.run(config, checkpoint=tmp_path / "exact.npz")
+    loaded = da.load(tmp_path / "exact.npz")
+    further, _ = da.run(da.configure(**TINY, pde="poisson"), start=loaded)
+    a, x, _ = result["example"]
+    edge = ((x == 0) | (x == 1)).any(axis=1)
+    assert np.allclose(da.predict(loaded, a, x), da.predict(model, a, x))
+    for u in (da.predict(each, a, x)[0] for each in (loaded, further)):
+        assert not u[edge].any() and u[~edge].all()
+
+
+# Scores -----------------------------------------------------------------------------------------
+
+
+def test_only_a_reference_that_is_zero_to_rounding_is_left_out(capsys):
+    task = decay()
+    task.test.values[:3] *= np.array([0, 1e-16, 1e-5])[:, None, None]
+    model, result = da.run(quick(), task=task)
+    a, x, u = (each if each.ndim == 2 else each[2:] for each in task.test)
+    assert result["errors"] == pytest.approx(da.relative_errors(da.predict(model, a, x), u).mean(1))
+    assert "2 of 10 references are 0" in capsys.readouterr().out
+    assert "the median is" in metrics.report(model.config, result | {"runs": [result]})
+
+
+@pytest.mark.parametrize("constant", [0.0, 1.8e-5, 300.0])
+def test_a_constant_channel_is_predicted_as_that_and_not_scored(constant, tmp_path, capsys):
+    task = decay()
+    task.train.values[..., 1] = task.test.values[..., 1] = constant
+    result = da.run_seeds(quick(), [0], tmp_path, task)
+    model, (a, x, u) = da.load(tmp_path / "seed0.npz"), task.test
+    predicted = da.predict(model, a, x)
+    assert np.allclose(predicted[..., 1], constant, rtol=1e-12, atol=0)
+    first = da.relative_errors(predicted[..., :1], u[..., :1]).mean()
+    assert result["error_mean"] == pytest.approx(first) and result["least_squares_error"] < 1e-6
+    assert "channel 1 is constant" in capsys.readouterr().out
+    with pytest.raises(ValueError, match="takes a channel to be constant"):
+        da.run(quick(), task=decay(), start=model)
+
+
+# Predicting and saving --------------------------------------------------------------------------
+
+
+def test_predict_takes_one_function_or_one_point_and_names_apply_under_grad():
+    model, a, x = untrained(variant=1), rng().normal(size=(2, 100)), rng().random((3, 2))
+    u = da.predict(model, a, x)
+    for inputs, points, expected in [
+        (a[0], x, u[0]),
+        (a[0, :, None], x, u[0, :, None]),
+        (a, x[1], u[:, 1]),
+        (a[1], x[2], u[1, 2]),
+    ]:
+        found = da.predict(model, inputs, points)
+        assert found.shape == expected.shape and np.allclose(found, expected, atol=1e-5)
+    with pytest.raises(ValueError, match="use apply"):
+        jax.grad(lambda a: da.predict(model, a, x).sum())(a)
+    assert np.allclose(da.apply(model, a[0, :, None], x)[:, 0], u[0], atol=1e-5)
+
+
+def test_any_model_is_saved_with_changed_weights_or_other_sensors(tmp_path):
+    model, _ = da.run(quick(variant=2, train_functions=8))
+    changed = jax.tree.map(lambda w: 1.1 * w, model)
+    for each in model, changed, da.with_sensors(changed, da.unit_grid(50)):
+        da.save(each, tmp_path / "new/model.npz")
+        a, x = np.sin(3 * each.problem.sensors.T), da.unit_grid(3, 3)
+        assert np.array_equal(da.predict(da.load(tmp_path / "new/model.npz"), a, x), da.predict(each, a, x))
+    with pytest.raises(ValueError, match="another run"):
+        da.run(model.config, checkpoint=tmp_path / "new/model.npz")
+
+
+@pytest.mark.parametrize("layout", ["line", "meshgrid", "scattered"])
+def test_input_at_reads_a_linear_function_exactly_wherever_the_sensors_are(layout):
+    draw, side = rng(), np.linspace(0, 1, 7) ** 2
+    sensors = {
+        "line": draw.permutation(side)[:, None],
+        "meshgrid": np.stack(np.meshgrid(side, side[::2]), axis=-1).reshape(-1, 2),
+        "scattered": np.vstack([da.unit_grid(2, 2), draw.random((30, 2))]),
+    }[layout] * 0.1 + 3
+    slopes, points = draw.normal(size=(sensors.shape[1], 2)), 3 + 0.1 * draw.random((50, sensors.shape[1]))
+    read = jax.jit(jax.vmap(lambda x: da.input_at((sensors - 3) @ slopes, sensors, x)))
+    assert np.allclose(read(points), (points - 3) @ slopes, atol=1e-5)
+    assert np.abs(read(points + 5)).max() < 0.11 * np.abs(slopes).sum()  # no wild values outside
+    with pytest.raises(ValueError, match="one position"):
+        da.input_at(sensors, sensors, np.ones(3))

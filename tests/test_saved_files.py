@@ -2,25 +2,29 @@
 
 import json
 import shutil
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 import own_data
 import pytest
-from test_own_problems import decay
+from helpers import decay, rewritten
 
 import deeponet_attention as da
-from deeponet_support import checkpoints, checks
+from deeponet_support import validation
 from test_deeponet_attention import WAVES, distance, same_parameters
 
-FORMAT_1 = Path(__file__).parent / "fixtures/format1"
-FORMAT_2 = FORMAT_1.with_name("format2")
-FORMAT_3 = FORMAT_1.with_name("format3")
-PREDICTIONS, PREDICTIONS_2, PREDICTIONS_3 = (
-    json.loads((folder / "predictions.json").read_bytes())
-    for folder in (FORMAT_1, FORMAT_2, FORMAT_3)
-)
+FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4 = FOLDERS = [
+    Path(__file__).parent / f"fixtures/format{n}" for n in (1, 2, 3, 4)
+]
+PREDICTIONS, PREDICTIONS_2, PREDICTIONS_3, PREDICTIONS_4 = ALL = [
+    json.loads((folder / "predictions.json").read_bytes()) for folder in FOLDERS
+]
+SAVED = {
+    f"{folder.name}/{name}": each
+    for folder, predicted in zip(FOLDERS, ALL, strict=True)
+    for name, each in predicted.items()
+    if name != "own-problem"
+}
 
 
 def predictions(model):
@@ -28,16 +32,8 @@ def predictions(model):
     return da.predict(model, a, np.array([[3, 30], [17, 8], [26, 19]]) / 31, extrapolate=True)[0]
 
 
-def rewritten(path, folder, change):
-    arrays = dict(np.load(path))
-    meta = json.loads(arrays.pop("meta").item())
-    arrays = change(meta, arrays) or arrays
-    np.savez(folder / "changed.npz", meta=json.dumps(meta), **arrays)
-    return folder / "changed.npz"
-
-
-def resumed_in_the_finish(saved):
-    return saved.resumed(da, da.load(saved.path))
+def copied(name, folder):
+    return shutil.copy(FORMAT_1.parent / f"{name}.npz", folder)
 
 
 @pytest.fixture
@@ -46,21 +42,33 @@ def few_functions(monkeypatch):
     monkeypatch.setattr(da, "data_set", lambda pde, k, n, solved=True: data_set(pde, k, 8, solved))
 
 
-@pytest.mark.parametrize("name", [name for name in PREDICTIONS if "saved" in PREDICTIONS[name]])
-def test_each_variant_predicts_what_it_did(name):
-    model = da.load(FORMAT_1 / f"{name}.npz")
-    assert distance(predictions(model), PREDICTIONS[name]["saved"]) < 1e-5
+@pytest.mark.parametrize("name", SAVED)
+def test_each_model_predicts_what_it_did_also_when_saved_again(name, tmp_path):
+    model = da.load(FORMAT_1.parent / f"{name}.npz")
+    assert distance(predictions(model), SAVED[name]["saved"]) < 1e-5
+    da.save(model, tmp_path / "again.npz")
+    assert np.array_equal(predictions(da.load(tmp_path / "again.npz")), predictions(model))
 
 
-@pytest.mark.parametrize("name", ["variant1-adam", "variant2-muon"])
+@pytest.mark.parametrize(
+    "name", ["format1/variant1-adam", "format4/half-way-adam", "format4/half-way-muon"]
+)
 def test_a_half_finished_run_ends_where_it_would_have(name, tmp_path, few_functions):
     def another_optax(meta, arrays):
         return {k.replace("optimizer/1", "optimizer/7/renamed"): x for k, x in arrays.items()}
 
-    path = rewritten(FORMAT_1 / f"{name}.npz", tmp_path, another_optax)
+    path = rewritten(copied(name, tmp_path), tmp_path, another_optax)
     model, _ = da.run(da.load(path).config, checkpoint=path)
-    assert distance(predictions(model), PREDICTIONS[name]["finished"]) < 1e-4
-    assert distance(predictions(model), PREDICTIONS[name]["saved"]) > 1e-2
+    assert distance(predictions(model), SAVED[name]["finished"]) < 1e-4
+    assert distance(predictions(model), SAVED[name]["saved"]) > 5e-3
+
+
+def test_a_deep_run_goes_on_and_trains_the_layers_that_it_was_given(tmp_path, few_functions):
+    path = copied("format1/variant2-muon", tmp_path)
+    before = da.load(path)
+    after, _ = da.run(before.config, checkpoint=path)
+    first, last = (model.params["cross"][1]["ffn"][1]["w"] for model in (before, after))
+    assert not first.any() and last.all()
 
 
 def test_a_half_finished_run_of_ones_own_problem_does_too(tmp_path):
@@ -79,7 +87,7 @@ def test_a_half_finished_run_of_ones_own_problem_does_too(tmp_path):
 def test_a_finished_folder_opens_whole_and_compiles_no_training(tmp_path, capsys, monkeypatch):
     shutil.copy(FORMAT_1 / "seed0.npz", tmp_path)
     saved = json.loads((FORMAT_1 / "result.json").read_text())
-    monkeypatch.delattr(da, "descend")
+    monkeypatch.delattr(da, "train")
     config = da.load(tmp_path / "seed0.npz").config
     result = da.run_seeds(config, out=tmp_path)  # the result is missing, so it scores again
     assert "resuming from step 6 of 6" in capsys.readouterr().out
@@ -97,37 +105,44 @@ def test_a_missing_setting_takes_its_default_and_an_unknown_one_is_named(tmp_pat
     assert older.config == da.load(path).config and same_parameters(older, da.load(path))
     with pytest.raises(ValueError, match="newer release"):
         da.load(rewritten(path, tmp_path, lambda meta, _: meta["config"].update(colour=1)))
-    with pytest.raises(ValueError, match="no state/model/params/.* of shape"):
-        da.load(rewritten(path, tmp_path, lambda meta, _: meta["config"].update(width=16)))
+    with pytest.raises(ValueError, match="does not fit the code"):
+        da.load(rewritten(path, tmp_path, lambda _, w: {k: w[k] for k in w if "cross/0/v" not in k}))
 
 
-@pytest.mark.parametrize("name", ["variant1-before-the-finish", "variant2-in-the-finish"])
-def test_format_2_predicts_and_resumes_in_either_phase(name, tmp_path, few_functions, capsys):
-    path = shutil.copy(FORMAT_2 / f"{name}.npz", tmp_path)
-    saved = da.load(path)
+@pytest.mark.parametrize(
+    "name",
+    ["format2/variant1-before-the-finish", "format2/variant2-in-the-finish"]
+    + ["format3/in-the-finish", "format4/before-the-finish", "format4/in-the-finish"],
+)
+def test_a_run_stopped_under_gauss_newton_goes_on_with_start(name, tmp_path, few_functions, capsys):
+    path = Path(shutil.move(copied(name, tmp_path), tmp_path / "seed0.npz"))
+    saved, content = da.load(path), path.read_bytes()
     assert "has trained for only" in capsys.readouterr().err
-    assert distance(predictions(saved), PREDICTIONS_2[name]["saved"]) < 1e-5
-    model, _ = da.run(saved.config, checkpoint=path)
-    assert same_parameters(da.load(path), model) and not same_parameters(saved, model)
-    was, now = (np.load(file)["state/history/data"] for file in (FORMAT_2 / f"{name}.npz", path))
-    assert np.array_equal(now[was > 0], was[was > 0]) and (now > 0).all()
+    assert da.main(["--out", str(tmp_path)]) == 2 and "--start" in capsys.readouterr().err
+    flags = "--steps 2 --optimizer adam --learning-rate 1e-6 --train-functions 8 --start"
+    assert da.main([*flags.split(), str(path), "--out", str(tmp_path / "on")]) == 0
+    further = da.load(tmp_path / "on/seed0.npz")
+    assert 0 < distance(predictions(further), predictions(saved)) < 1e-2
+    assert path.read_bytes() == content
 
 
-def test_format_2_brings_back_the_finishs_momentum_and_muons_model(few_functions):
-    saved = checkpoints.read(FORMAT_2 / "variant2-in-the-finish.npz", da.Config)
-    memory = resumed_in_the_finish(saved).optimizer
-    for i, params in (1, memory.phi), (2, memory.best.params):
-        expected = saved.arrays[f"state/optimizer/{i}/params/cross/1/q"]
-        assert expected.any() and np.array_equal(params["cross"][1]["q"], expected)
+def test_format_4_of_ones_own_problem_predicts_and_resumes(tmp_path):
+    task = decay(time=2.0, offset=300.0, constrain=lambda u, a, point: 300 + (u - 300) * (1 + point))
+    path, (a, x, _) = copied("format4/own-problem", tmp_path), task.test
+    saved = da.load(path, task.problem)
+    finished, _ = da.run(saved.config, task=task, checkpoint=path)
+    for model, name in (saved, "saved"), (finished, "finished"):
+        expected = np.subtract(PREDICTIONS_4["own-problem"][name], 300)
+        assert distance(da.predict(model, a[0], x[::4]) - 300, expected) < 1e-4
 
 
 def test_format_2_of_ones_own_problem_resumes_unless_its_code_was_edited(tmp_path):
     task = decay(constrain=lambda output, a, point: output * (1 + point))
     config = da.load(FORMAT_2 / "own-problem.npz", task.problem).config
     # Format 2 knows a task by its bytes, and the last bits of exp depend on the processor.
-    name = {"pde": checks.adopted(config, task, None)[0].pde}
+    name = {"pde": validation.adopted(config, task)[0].pde}
     path = rewritten(FORMAT_2 / "own-problem.npz", tmp_path, lambda m, _: m["config"].update(name))
-    with pytest.raises(ValueError, match="edited: size of constrain"):
+    with pytest.raises(ValueError, match="edited: constrain"):
         da.run(config, task=decay(constrain=lambda output, a, point: output), checkpoint=path)
     model, _ = da.run(config, task=task, checkpoint=path)
     u = da.predict(model, task.test.inputs[:1], task.test.points[::4])[0]
@@ -140,20 +155,22 @@ def test_a_folder_of_format_2_is_reused_by_the_command_that_made_it(tmp_path, fe
     model = da.load(tmp_path / "seed0.npz")
     assert distance(predictions(model), PREDICTIONS_2["seed0"]["saved"]) < 1e-5
     flags = "--pde poisson --variant 5 --boundary exact --optimizer adam --steps 6 --width 8"
-    flags += " --layers 2 --heads 2 --functions 2 --points 8 --train-functions 8 --out"
+    flags += " --layers 2 --heads 2 --functions 2 --points 8 --train-functions 8"
+    flags += " --max-cycles 3 --learning-rate 0.005 --decay-power 2 --out"
     assert da.main([*flags.split(), str(tmp_path)]) == 0
     assert (tmp_path / "result.json").read_bytes() == (FORMAT_2 / "result.json").read_bytes()
     (tmp_path / "result.json").unlink()
     assert da.main([*flags.split(), str(tmp_path)]) == 0
     was, now = (json.loads((f / "result.json").read_bytes()) for f in (FORMAT_2, tmp_path))
-    assert now["format"] == 4 and now["error_mean"] == pytest.approx(was["error_mean"], rel=1e-5)
+    assert now["format"] == 5 and now["error_mean"] == pytest.approx(was["error_mean"], rel=1e-5)
 
 
 def test_own_datas_folder_of_format_2_opens_and_trains_further_only_on_its_split(tmp_path, capsys):
     def command(rows, out, *flags):
         np.savez(tmp_path / "f.npz", inputs=a[rows], points=x, values=a[rows].cumsum(axis=1))
         small = ["--variant", "1", "--width", "8", "--layers", "2", "--steps", "4"]
-        small += ["--optimizer", "muon"]
+        small += ["--optimizer", "muon", "--decay-power", "2", "--functions", "8", "--points", "48"]
+        small += ["--heads", "4"]
         return own_data.main([str(tmp_path / "f.npz"), *small, "--out", str(out), *flags])
 
     a, x = np.random.default_rng(0).normal(size=(10, 6)), np.linspace(0, 1, 6)
@@ -170,32 +187,12 @@ def test_own_datas_folder_of_format_2_opens_and_trains_further_only_on_its_split
     assert "does not record which functions" in capsys.readouterr().err
 
 
-def test_no_seed_joins_those_of_an_earlier_finish(tmp_path, few_functions):
-    config = da.load(FORMAT_2 / "variant1-before-the-finish.npz").config
-    result = json.loads((FORMAT_2 / "result.json").read_bytes()) | {"config": asdict(config)}
-    (tmp_path / "result.json").write_text(json.dumps(result))
-    with pytest.raises(ValueError, match="seeds of an earlier finish"):
-        da.run_seeds(config, [1], tmp_path)
-
-
-def test_format_3_predicts_and_its_fingerprint_still_fits(tmp_path, few_functions, capsys):
-    for name, expected in PREDICTIONS_3.items():
-        model = da.load(FORMAT_3 / f"{name}.npz")
-        assert distance(predictions(model), expected["saved"]) < 1e-5
-    shutil.copy(FORMAT_3 / "result.json", tmp_path)
-    shutil.copy(FORMAT_3 / "in-the-finish.npz", tmp_path / "seed0.npz")
-    result = da.run_seeds(model.config, [0], tmp_path)
-    assert "resuming from step 35" in capsys.readouterr().out
-    was = json.loads((FORMAT_3 / "result.json").read_bytes())
-    assert result["error_mean"] == pytest.approx(was["error_mean"], rel=0.1)
-
-
-@pytest.mark.parametrize("lost", ["phi/readout/0/w", "best/params/readout/0/w", "setbacks"])
-def test_a_checkpoint_that_lacks_part_of_the_finishs_state_is_refused(lost):
-    saved = checkpoints.read(FORMAT_3 / "in-the-finish.npz", da.Config)
-    del saved.arrays[f"state/optimizer/{lost}"]
-    with pytest.raises(ValueError, match=f"no state/optimizer/{lost}"):
-        resumed_in_the_finish(saved)
+@pytest.mark.parametrize("folder", [FORMAT_3, FORMAT_4], ids=["format 3", "format 4"])
+def test_no_seed_joins_those_of_an_earlier_release(folder, tmp_path, few_functions):
+    out = shutil.copytree(folder / "released", tmp_path / "out")
+    with pytest.raises(ValueError, match="earlier release|upgraded"):
+        da.run_seeds(da.load(out / "seed0.npz").config, [1], out)
+    assert (out / "result.json").read_bytes() == (folder / "released/result.json").read_bytes()
 
 
 def scales_task(name):
@@ -226,9 +223,8 @@ def test_a_saved_run_goes_on_with_its_own_scales(version, name, tmp_path):
     (tmp_path / "seed0.png").unlink()
     da.run_seeds(saved.config, [0], tmp_path, task)
     assert (tmp_path / "result.json").read_bytes() == result and (tmp_path / "seed0.png").exists()
-    if version == 3:
-        da.run_seeds(saved.config, [1], tmp_path, task)
-        assert da.load(tmp_path / "seed1.npz").a_scale == saved.a_scale
+    da.run_seeds(saved.config, [1], tmp_path, task)
+    assert da.load(tmp_path / "seed1.npz").a_scale == saved.a_scale
 
 
 def test_format_3_as_released_predicts_what_it_did_and_is_reused(tmp_path, few_functions):
@@ -240,5 +236,5 @@ def test_format_3_as_released_predicts_what_it_did_and_is_reused(tmp_path, few_f
 
 
 def test_an_unknown_history_stays_unknown():
-    assert da.load(FORMAT_3 / "row.npz").experience.whole
-    assert not da.load(FORMAT_3 / "started-from-format-2.npz").experience.whole
+    assert da.load(FORMAT_3 / "row.npz").training_range.whole
+    assert not da.load(FORMAT_3 / "started-from-format-2.npz").training_range.whole

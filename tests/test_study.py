@@ -20,7 +20,6 @@ from jobs import read
 from verdicts import FAILS, HOLDS, OPEN, UNTESTED
 
 import deeponet_attention as da
-from deeponet_support.settings import acting
 from test_deeponet_attention import TINY
 
 RECORDS = read(study.HERE / "study.json")
@@ -76,7 +75,7 @@ def test_cells_are_timed_together_and_each_gets_its_own(cores, sizes, tmp_path, 
         return {"cells": [{"timed": cell} for cell in cells]}
 
     monkeypatch.setattr(jobs, "measured", measured)
-    monkeypatch.setattr(study.host, "cores", lambda: cores)
+    monkeypatch.setattr(jobs, "cores", lambda: cores)
     assert study.main(["--times", "--out", str(tmp_path)]) == 0
     assert [len(group) for group in groups] == sizes
     assert [r["timed"] == r["settings"] for r in read(tmp_path / "study.json")] == [True] * 36
@@ -111,7 +110,7 @@ def test_a_prepared_cell_finds_its_steps_compiled(tmp_path, monkeypatch):
     first, second = (TINY | dict(pde="poisson", variant=1, width=width) for width in (4, 8))
 
     def compiled():
-        return len(list(Path(study.compiler_cache().name).glob("jit_descend-*-cache")))
+        return len(list(Path(study.compiler_cache().name).glob("jit_train_chunk-*-cache")))
 
     study.train(first, 0, tmp_path, time.monotonic() + 600, following=second)
     assert compiled() == 2
@@ -149,15 +148,18 @@ def judged(records):
 
 def test_verdicts_follow_the_results():
     records = as_in_the_paper()
-    assert judged(records) == [HOLDS] * 9 and judged([]) == [OPEN] * 6 + [UNTESTED] * 2 + [OPEN]
+    assert judged(records) == [HOLDS] * 9 + [FAILS] and judged([]) == [UNTESTED] * 10
     on_a_cpu = [r | {"device": "cpu"} for r in records]
-    assert judged(on_a_cpu) == [HOLDS] * 6 + [UNTESTED] * 2 + [HOLDS]
+    assert judged(on_a_cpu) == [HOLDS] * 6 + [UNTESTED] * 2 + [HOLDS, FAILS]
     # One seed cannot tell apart errors that differ by a quarter.
     assert judged(as_in_the_paper([0]))[:6] == [HOLDS, HOLDS, OPEN, OPEN, OPEN, OPEN]
     for run in study.find(records, part="cells", pde="burgers", loss="data", variant=5):
         run["errors"] = [20 * error for error in run["errors"]]
     assert judged(records)[:5] == [FAILS, HOLDS, FAILS, HOLDS, HOLDS]
     assert judged(records)[8] == FAILS
+    for run in study.find(records, part="cells", pde="dr", loss="data", variant=4):
+        run["errors"] = [2 * error for error in run["errors"]]
+    assert judged(records)[9] == HOLDS
 
 
 def test_some_of_the_variants_can_confirm_the_best_ones_lead_but_not_refute_it():
@@ -166,7 +168,7 @@ def test_some_of_the_variants_can_confirm_the_best_ones_lead_but_not_refute_it()
         runs |= {v: [made_up(error, seed=k) for k in range(3)] for v, error in errors.items()}
         return next(c.verdict for c in verdicts.variant_checks("dr", "data", runs) if c.low == 3.5)
 
-    assert judged({1: 10, 2: 2}) == HOLDS and judged({1: 10, 2: 4}) == OPEN
+    assert judged({1: 10, 2: 2}) == HOLDS and judged({1: 10, 2: 4}) == UNTESTED
     assert judged({1: 10, 2: 4, 3: 4, 4: 4, 5: 4}) == FAILS
 
 
@@ -190,22 +192,22 @@ def test_an_interval_from_three_seeds_holds_the_truth_95_times_in_100():
 
 
 def test_each_optimiser_has_tables_of_its_own():
-    muon = as_in_the_paper()
-    alone = report.study_tables(muon)
-    finish = [made_up(0.777, pde="dr", variant=1)]
-    mixed = report.study_tables(muon + finish)
-    checks = [check for check in verdicts.study_checks(muon) if check.claim == 1]
-    assert "Of 18 comparisons: 18 for. The ratios run from 5 to 10." in report.judgement(checks)
-    assert "Holds" not in mixed["claims"]  # Muon alone is neither of its two columns
-    assert alone["table3, muon"] == mixed["table3, muon"]
-    assert report.error(finish) in mixed["table3, gauss-newton"]
-    page = "<!-- table3, muon -->\nkept\n<!-- end -->"
-    assert report.fill(page, report.study_tables(finish)) == page
+    muon, soap = as_in_the_paper(), [made_up(0.777, pde="dr", variant=1)]
+    alone, mixed = report.study_tables(muon), report.study_tables(muon + soap)
+    assert "agrees" not in mixed["claims"]  # only the paper's method judges the paper
+    assert alone["table3, cpu-muon"] == mixed["table3, cpu-muon"]
+    assert report.error(soap) in mixed["table3, cpu"]
+
+
+def test_tables_1_and_2_print_and_write_nothing(tmp_path, capsys):
+    assert study.main(["--sizes", "--preset", "paper", "--docs", str(tmp_path)]) == 0
+    printed = capsys.readouterr().out
+    assert "| --width | 64 |" in printed and "| 46,081 |" in printed and not list(tmp_path.iterdir())
 
 
 def test_a_report_keeps_the_tables_that_it_has_no_records_for(tmp_path):
     jobs.write(tmp_path / "r.json", [made_up(1e-3, variant=2)])
-    names = "headline", "beyond", "table5, gauss-newton", "table5, muon"
+    names = "headline", "beyond", "table5, cpu", "table5, cpu-muon"
     page = "".join(f"<!-- {name} -->\nkept\n<!-- end -->\n" for name in names)
     (tmp_path / "results.md").write_text(page)
     flags = ["--results", str(tmp_path / "r.json"), "--docs", str(tmp_path)]
@@ -213,35 +215,37 @@ def test_a_report_keeps_the_tables_that_it_has_no_records_for(tmp_path):
     assert (tmp_path / "results.md").read_text() == page
 
 
-def test_the_papers_method_has_its_own_verdicts_and_stands_beside_the_papers_errors():
+def test_the_paper_preset_judges_where_it_has_run_and_stands_beside_the_papers_errors():
     runs = [made_up(e, variant=v, preset="paper-small") for v, e in [(1, 9e-3), (2, 3e-3)]]
-    tables = report.study_tables([*runs, made_up(5e-4, preset="paper")])
-    assert "| 3.4e-3, derived | 3.0e-3 (1) | 5.0e-4 (1) | – |" in tables["quoted"]
-    first_claim = tables["claims"].splitlines()[2]
-    assert "1 for, 17 not run. The ratios run from 3 to 3. | **Cannot be told.** Not" in first_claim
-    assert "variant 1 ÷ 2 | 3.00" in tables["checks, paper-small"]
+    runs.append(made_up(5e-4, preset="paper"))
+    tables = report.study_tables(runs)
+    assert "| 3.4e-3, derived | 5.0e-4 (1) | 3.0e-3 (1) |" in tables["quoted"]
+    assert "| 3 (`dr` data: variant 1 ÷ 2) | not run |" in tables["claims"].splitlines()[2]
+    tables = report.study_tables([*runs, made_up(5e-4, variant=1, preset="paper")])
+    assert "| 1 (`dr` data: variant 1 ÷ 2) | disagrees |" in tables["claims"].splitlines()[3]
     with pytest.raises(ValueError, match="not the paper's"):
         report.check_study([made_up(1e-3, preset="paper-small", optimizer="muon")])
+    with pytest.raises(ValueError, match="earlier release"):
+        report.check_study([runs[0] | {"config": runs[0]["config"] | {"width": 128}}])
 
 
-def test_the_departures_lead_from_the_papers_method_to_the_default():
-    names = [name for name, _ in study.plan(study.parse(["--departures"]))]
-    configs = [name["config"] for name in names[1::3]]  # those of variant 2 at depth 1
+def test_the_ablation_changes_one_thing_at_a_time():
+    names = [name for name, _ in study.plan(study.parse(["--ablation"]))]
+    configs = [name["config"] for name in names[1::2]]  # those of variant 2
     assert configs[0] == asdict(da.configure(preset="paper-small"))
-    assert configs[-1] == asdict(da.configure())
     changed = [{k for k in a if a[k] != b[k]} for a, b in pairwise(configs)]
-    assert changed[:2] == [{"encoding", "placement", "init"}, {"optimizer"}]
+    assert changed == [{"encoding", "max_cycles"}, {"optimizer"}]
 
     runs = [made_up(i + 1, name["part"], **name["settings"]) for i, name in enumerate(names)]
-    rows = report.study_tables(runs)["departures"].splitlines()[2:]
+    rows = report.study_tables(runs)["ablation"].splitlines()[2:]
     shown = [float(x) for row in rows for x in re.findall(r"(\S+) \(1\)", row)]
-    assert shown == pytest.approx(range(1, 16), rel=0.05)
+    assert shown == pytest.approx(range(1, 7), rel=0.05)
 
 
 @pytest.mark.parametrize("flags", ["--preset paper", "--steps 5", "--pde burgers", "--depth 8"])
-def test_the_departures_refuse_flags_that_would_change_or_empty_them(flags, tmp_path, capsys):
-    assert study.main(["--departures", *flags.split(), "--out", str(tmp_path)]) == 2
-    assert "--departures" in capsys.readouterr().err
+def test_the_ablation_refuses_flags_that_would_change_or_empty_it(flags, tmp_path, capsys):
+    assert study.main(["--ablation", *flags.split(), "--out", str(tmp_path)]) == 2
+    assert "--ablation" in capsys.readouterr().err
 
 
 def test_the_docs_show_the_recorded_results_of_todays_presets():
@@ -251,10 +255,8 @@ def test_the_docs_show_the_recorded_results_of_todays_presets():
         (study.HERE.parent / name).read_text("utf-8") for name in ("README.md", "docs/results.md")
     )
     shown = dict(re.findall(r"<!-- ([^>]*) -->\n(.*?)<!-- end -->", readme + results, re.S))
-    assert {"headline", "baseline", "peer"} <= shown.keys()
+    assert {"quoted", "claims"} <= shown.keys()
     for name, table in shown.items():
         assert table and table == tables[name], name
-    leads = sorted(map(float, re.findall(r"([\d.]+)×", shown["headline"])))
-    assert f"{leads[0]:.2g} to {leads[-1]:.2g} times lower" in readme
     for r in (r for r in RECORDS if "config" in r):
-        assert acting(r["config"]) == acting(asdict(da.configure(**r["settings"])))
+        assert r["config"] == asdict(da.configure(**r["settings"]))

@@ -6,12 +6,12 @@ import subprocess
 import sys
 
 import pytest
+from helpers import ROOT
 
 import deeponet_attention as da
-from test_deeponet_attention import ROOT
 
 FLAGS = ["--width", "8", "--layers", "2", "--train-functions", "20", "--steps", "40"]
-FLAGS += ["--finish-functions", "8"]
+SOAP = "    return soap(rate)\n"
 
 
 @pytest.fixture
@@ -19,19 +19,34 @@ def alone(monkeypatch):
     monkeypatch.setitem(sys.modules, "deeponet_support", None)  # as if it were not there
 
 
-def test_two_files_print_the_error_that_a_clone_does(tmp_path, capsys):
-    for name in "deeponet_attention.py", "solvers.py":
-        shutil.copy(ROOT / name, tmp_path)
-    script = "import runpy, sys; sys.modules['deeponet_support'] = None"  # it may be installed
-    script += "; runpy.run_path('deeponet_attention.py', run_name='__main__')"
-    said = subprocess.check_output([sys.executable, "-c", script, *FLAGS], cwd=tmp_path, text=True)
-    assert "step     40/40  data loss" in said
-    count, error = re.search(r"(\d+) parameters, relative L2 error (\S+), \d+ s", said).groups()
+def same_error(alone, whole):
+    count, error = re.search(r"([\d,]+) parameters, relative L2 error (\S+), \d+ s", alone).groups()
+    return re.search(rf"Table 2\) +{count}\n.* {error}, standard deviation over functions", whole)
 
-    assert da.main([*FLAGS, "--out", str(tmp_path / "out")]) == 0
+
+@pytest.mark.parametrize("optimizer", [SOAP, "    return optax.lbfgs()\n"], ids=["soap", "lbfgs"])
+def test_a_renamed_or_edited_copy_prints_the_same_error_with_the_package(optimizer, tmp_path):
+    def printed(script):
+        script += "; runpy.run_path('mine.py', run_name='__main__')"
+        command = [sys.executable, "-c", f"import runpy, sys; {script}", *FLAGS]
+        return subprocess.check_output(command, cwd=tmp_path, text=True)
+
+    source = (ROOT / "deeponet_attention.py").read_text("utf-8")
+    assert source.count(SOAP) == 1
+    (tmp_path / "mine.py").write_text(source.replace(SOAP, optimizer), "utf-8")
+    shutil.copy(ROOT / "solvers.py", tmp_path)
+    said = printed("sys.modules['deeponet_support'] = None")  # it may be installed
+    assert "step     40/40  data loss" in said and not (tmp_path / "runs").exists()
+    assert same_error(said, printed(f"sys.path.append({str(ROOT)!r})"))
+
+
+@pytest.mark.parametrize("flags", ["--loss both --pde burgers", "--loss physics --pde poisson"])
+def test_the_physics_loss_ends_on_the_same_error_too(flags, tmp_path, monkeypatch, capsys):
+    command = [*FLAGS, *flags.split(), "--variant", "1", "--optimizer", "adam"]
+    assert da.main([*command, "--out", str(tmp_path)]) == 0
     whole = capsys.readouterr().out
-    assert re.search(rf"Table 2\) +{count}\n.* {error}, standard deviation over functions", whole)
-    assert ("Muon took over" in said) == ("Muon took over" in whole)
+    monkeypatch.setitem(sys.modules, "deeponet_support", None)
+    assert da.main(command) == 0 and same_error(capsys.readouterr().out, whole)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +57,10 @@ def test_two_files_print_the_error_that_a_clone_does(tmp_path, capsys):
         ("--heads 3", "must divide"),
         ("--variant 1 --depth 2", "--depth"),
         ("--steps 0", "--steps"),
-        ("--boundary exact", "as poisson does"),
+        ("--boundary exact", "as poisson has"),
+        ("--train-functions 50000000", "at most 100,000"),
+        ("--functions 5000000", "past the limit"),
+        ("--steps 2000000000", "at most 10,000,000"),
     ],
 )
 def test_what_two_files_cannot_do_is_said_in_one_line(flags, cause, alone, capsys):
@@ -51,13 +69,6 @@ def test_what_two_files_cannot_do_is_said_in_one_line(flags, cause, alone, capsy
     assert cause in said and said.count("\n") == 1
 
 
-@pytest.mark.parametrize("variant, slow", [(2, False), (5, True)])
-def test_a_run_without_the_shortcut_says_so(variant, slow, alone, capsys, monkeypatch):
-    monkeypatch.setattr(da, "run_alone", lambda *_: 0.0)
-    assert da.main(["--pde", "poisson", "--variant", str(variant), *FLAGS]) == 0
-    assert ("will be slow" in capsys.readouterr().out) == slow
-
-
-def test_a_loss_that_is_not_finite_ends_the_run(alone):
-    with pytest.raises(SystemExit, match="not finite"):
-        da.main([*FLAGS[:-2], "--variant", "1", "--optimizer", "adam", "--learning-rate", "2e9"])
+def test_a_loss_that_is_not_finite_ends_the_run(alone, capsys):
+    assert da.main([*FLAGS, "--variant", "1", "--optimizer", "adam", "--learning-rate", "2e9"]) == 1
+    assert "not finite at step" in capsys.readouterr().err

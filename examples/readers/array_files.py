@@ -1,8 +1,8 @@
 """Read named arrays from .npz and .mat files. No code in a file is ever run."""
 
-import math
 import pickle
 import zipfile
+import zlib
 from collections.abc import Collection
 from pathlib import Path
 from typing import IO, Any
@@ -93,12 +93,26 @@ def _read_npz(path: Path, wanted: Collection[str]) -> dict[str, Any]:
         }
 
 
+def _unpacked_size(variable: bytes) -> int:
+    """After the file's header, a variable has a tag: its type, and its size with all it holds."""
+    integers = "<u4" if variable[126:128] == b"IM" else ">u4"
+    kind, size = np.frombuffer(variable[128:136], integers)
+    if kind == 15:  # compressed, with the real tag inside
+        _, size = np.frombuffer(zlib.decompressobj().decompress(variable[136:], 8), integers)
+    return int(size)
+
+
 def _read_mat(path: Path, wanted: Collection[str]) -> dict[str, Any]:
-    shapes = {name: shape for name, shape, _ in scipy.io.whosmat(path)}
-    names = [name for name in shapes if name in wanted]
-    _check_size(sum(8 * math.prod(shapes[name]) for name in names))
+    with path.open("rb") as file:
+        if scipy.io.matlab.matfile_version(file)[0] == 0:  # -v4 has no cells and no compression
+            sizes = {name: 8 * np.prod(shape) for name, shape, _ in scipy.io.whosmat(file)}
+        else:  # where `whosmat` fails on a string or a table
+            variables = scipy.io.matlab.varmats_from_mat(file)
+            sizes = {name: _unpacked_size(each.getvalue()) for name, each in variables}
+    names = [name for name in sizes if name in wanted]
+    _check_size(sum(sizes[name] for name in names))
     found = scipy.io.loadmat(path, variable_names=names)
-    arrays = dict.fromkeys(shapes)
+    arrays = dict.fromkeys(name for name in sizes if name not in ("", "None"))  # SciPy's for objects
     for name in names:
         is_cell = found[name].dtype == object
         arrays[name] = found[name].squeeze().tolist() if is_cell else found[name]

@@ -1,12 +1,17 @@
 """A mistake in a user's own physics is named before training, and ordinary physics passes."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.scipy.ndimage import map_coordinates
+from helpers import METHOD, SQUARE, quick, untrained
 
 import deeponet_attention as da
-from deeponet_support import trials
+from deeponet_attention import derivatives
+from deeponet_support import problems, sanity_checks
 from test_deeponet_attention import WAVES, rng
 
 X = da.unit_grid(17)
@@ -31,10 +36,12 @@ def polar(power, factor=lambda r: 1):
     return residual
 
 
-def tried(loss="physics", box=da.UNIT_SQUARE, **changes):
-    problem = da.Problem(X, box, WAVES, WAVES, **dict(residual=heat) | changes)
-    data = da.Data(INPUTS, None, 300 + INPUTS)
-    trials.check(da, da.new_model({}, da.Config(loss=loss), problem, data), INPUTS)
+def tried(loss="physics", box=SQUARE, sensors=X, **changes):
+    problem = da.Problem(sensors, box, WAVES, WAVES, **dict(residual=heat) | changes)
+    inputs = np.resize(INPUTS, (20, len(sensors), 1))
+    *_, u_scale = problems.fitted_scales(problem, da.Data(inputs, None, 300 + inputs), loss != "data")
+    model = replace(untrained(problem, loss=loss, variant=1), u_scale=u_scale)
+    sanity_checks.check(METHOD, model, inputs)
 
 
 def edge(condition):
@@ -53,6 +60,29 @@ def linear(a, x):
     return da.interpolate(a, x[:1])
 
 
+def wall(k):
+    def residual(u, a, point):  # `derivatives` is imported by name
+        return derivatives(lambda x: k(x[0]) * derivatives(u, x)[1][0], point)[1][0]
+
+    return residual
+
+
+def by_grad(u, a, point):
+    return jax.hessian(u)(point)[:, 0, 0]
+
+
+def source(sensors, read, **more):
+    return dict(sensors=sensors, residual=lambda u, a, x: heat(u, a, x) - read(a[:, 0], x), **more)
+
+
+def root(y):
+    def newton(z):
+        return z - (z**3 + z - y) / (3 * z * z + 1)
+
+    return jax.lax.while_loop(lambda z: jnp.abs(z**3 + z - y) > 1e-4, newton, 0 * y)
+
+
+SWAPPED = da.unit_grid(5, 5)[:, ::-1]  # as from NumPy's `meshgrid`
 KELVIN, CENTIMETRE = dict(output_offset=300.0, output_scale=0.2), [[0, 0], [0.01, 1]]
 WRONG = {
     "in the condition 'edge', an index": edge(lambda u, a, x: u(x.at[2].set(0))),
@@ -66,9 +96,16 @@ WRONG = {
     "returns None: it must": edge(lambda u, a, x: [u(x), None]),
     "'edge' returns an empty": edge(lambda u, a, x: u(x)[1:]),
     "'edge' returns true or false": edge(lambda u, a, x: u(x) == 0),
-    "constrain has kinks along coordinate 0": start(linear),
-    "has kinks .* the residual": start(lambda a, x: jnp.interp(x[0], X[:, 0], a)),
-    "constrain jumps": start(lambda a, x: a[(16 * x[0]).astype(int)]) | dict(residual=advection),
+    "a kink, .* coordinate 0": start(linear),
+    "a kink, near 0.4 ": start(lambda a, x: jnp.abs(x[0] - 0.4)),
+    "across a jump or a kink, near 0.5 ": dict(residual=wall(lambda x: jnp.where(x < 0.5, 1, 10))),
+    "the residual differentiates across": start(linear) | dict(residual=by_grad),
+    "interpolate reads another place": source(X / 10, lambda a, x: linear(a, x), box=[[0, 0], [0.1, 1]]),
+    "takes an even grid": source(X**2, linear),
+    "in order: use input_at": source(SWAPPED, lambda a, x: da.interpolate(a.reshape(5, 5), x)),
+    "use input_at": source((16 * X + 0.5) / 17, linear),
+    "kink.* smooth": start(lambda a, x: jnp.interp(x[0], X[:, 0], a)),
+    "across a jump": start(lambda a, x: a[(16 * x[0]).astype(int)]) | dict(residual=advection),
     "multiplies the output by up to 2.5e-05": dict(
         constrain=lambda output, a, x: x[0] * (0.01 - x[0]) * output, box=CENTIMETRE
     ),
@@ -85,7 +122,21 @@ RIGHT = {
     "kinks in a first-order PDE": start(linear) | dict(residual=advection),
     "kinks with no physics": dict(constrain=lambda u, a, x: u + linear(a[:, 0], x), loss="data"),
     "kinks in time": dict(constrain=lambda u, a, x: linear(a[:, 0], x[1:]) + x[0] * u),
-    "one kink, at a wall": start(lambda a, x: jnp.abs(x[0] - 0.4)),
+    "a rough start in a first-order PDE": start(lambda a, x: linear(jnp.tile(jnp.sign(a), 30), x))
+    | dict(residual=advection),
+    "a steep coefficient": dict(residual=wall(lambda x: 2 + jnp.tanh(2000 * (x - 0.5)))),
+    "a jump that is not differentiated": dict(residual=lambda u, a, x: jnp.where(x[0] < 0.5, 1, 10) * heat(u, a, x)),
+    "a fourth derivative": dict(residual=lambda u, a, x: heat(lambda y: heat(u, a, y), a, x)),
+    "a high contrast": dict(residual=lambda u, a, x: jnp.where(x[0] < 0.02, 1e5, 1) * heat(u, a, x)),
+    "a clipped index": edge(lambda u, a, x: u(x) - jnp.take(a, (16 * x[0]).astype(int) + 2, mode="clip")),
+    "a filled one": edge(lambda u, a, x: u(x) - a.at[17].get(mode="fill", fill_value=0)),
+    "the last node": edge(lambda u, a, x: u(x) - map_coordinates(a[:, 0], [jnp.array(16.0)], 1)),
+    "a while loop": edge(lambda u, a, x: u(x) - linear(jax.vmap(root)(a[:, 0]), x)),
+    "a scaled point": source(X / 10, lambda a, x: linear(a, 10 * x), box=[[0, 0], [0.1, 1]]),
+    "sensors that only count": source(X, lambda a, x: linear(a, x / 3), box=[[0, 0], [3, 1]]),
+    "a history": source(X, lambda a, x: linear(a, x[1:])),
+    "a transposed grid": source(SWAPPED, lambda a, x: da.interpolate(a.reshape(5, 5).T, x)),
+    "input_at": source(SWAPPED, lambda a, x: da.input_at(a, SWAPPED, x)),
     "a steep, smooth start": start(lambda a, x: jnp.tanh(100 * (x[0] - 0.5)) + x[0] ** 0.5),
     "a small factor": dict(constrain=lambda output, a, x: jnp.prod(x * (1 - x)) * output),
     "walls with no offset": dict(constrain=lambda output, a, x: 300 + bump(x) * output),
@@ -106,13 +157,23 @@ def test_a_mistake_is_refused_with_its_name(cause):
 
 
 @pytest.mark.parametrize("name", RIGHT)
-def test_ordinary_physics_passes(name):
+def test_ordinary_physics_passes(name, capsys):
     tried(**RIGHT[name])
-    assert da.map_coordinates is jax.scipy.ndimage.map_coordinates
+    assert "skipped" not in capsys.readouterr().err
+    assert da.derivatives is derivatives and da.derivatives.__name__ == "derivatives"
 
 
-def test_a_run_makes_the_trial_before_it_writes_anything(tmp_path):
-    problem = da.Problem(X, da.UNIT_SQUARE, WAVES, WAVES, residual=polar(2))
+def test_a_check_that_cannot_run_is_skipped_aloud_and_one_switch_skips_all(capsys, monkeypatch):
+    monkeypatch.setattr(sanity_checks, "_misindexed", None)
+    tried()
+    assert "skipped the indices check of the residual" in capsys.readouterr().err
+    problem = da.Problem(X, SQUARE, WAVES, WAVES, residual=polar(2), sanity_checks=False)
+    task = da.Task(problem, da.Data(INPUTS[:10]), da.Data(INPUTS[10:]))
+    assert np.isfinite(da.run(quick(loss="physics"), task=task)[1]["error_mean"])
+
+
+def test_a_run_makes_the_checks_before_it_writes_anything(tmp_path):
+    problem = da.Problem(X, SQUARE, WAVES, WAVES, residual=polar(2))
     task = da.Task(problem, da.Data(INPUTS[:10]), da.Data(INPUTS[10:]))
     with pytest.raises(ValueError, match="singular"):
         da.run_seeds(da.configure(loss="physics"), [0], tmp_path / "out", task)

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from test_own_problems import decay, quick
+from helpers import SQUARE, decay, quick, untrained
 
 import deeponet_attention as da
-from deeponet_support import experience, scales, scores, yardsticks
-from test_deeponet_attention import WAVES, distance, rng, untrained
+from deeponet_support import metrics, problems, training_range, validation
+from test_deeponet_attention import WAVES, distance, rng
 
 
 def with_test(task, inputs, values):
@@ -23,10 +23,10 @@ def test_no_function_is_scored_by_a_model_that_trained_on_it_or_on_its_copy(tmp_
     mixed = [np.concatenate(pair) for pair in zip(copies, task.test[::2], strict=True)]
     _, result = da.run(quick(), task=with_test(task, *mixed))
     assert result["errors"] == pytest.approx(clean["errors"])
-    assert "3 of 13 held-out functions are trained on" in capsys.readouterr().err
+    assert "3 of 13 test functions are trained on" in capsys.readouterr().err
 
     second, _ = da.run(quick(), task=decay(size=1.1), start=da.load(tmp_path / "first.npz"))
-    with pytest.raises(ValueError, match="every held-out function is also trained on"):
+    with pytest.raises(ValueError, match="every test function is also trained on"):
         da.run(quick(), task=with_test(decay(size=1.2), *copies), start=second)
 
 
@@ -36,7 +36,7 @@ def test_what_is_far_beyond_training_is_refused_unless_asked_for(tmp_path):
     model, (a, t, _) = da.load(tmp_path / "model.npz"), task.test
     assert np.isfinite(da.predict(model, 300 + 3 * (a - 300), [[-0.1], [2.2]])).all()
     for inputs, points, cause in [
-        (a, 1000 * t, "a point is at 2000, far outside .0, 2."),
+        (a, 1000 * t, "a point is at 2000 .* from -0.25 to 2.25"),
         (a, t - 1, "a point is at -1"),
         (a - 273, t, "a reading of 2"),
         (300 + 50 * (a - 300), t, "far beyond"),
@@ -48,7 +48,7 @@ def test_what_is_far_beyond_training_is_refused_unless_asked_for(tmp_path):
 
 def on(sensors, **changes):
     waves = WAVES * sensors.shape[1]
-    return untrained(da.Problem(sensors, da.UNIT_SQUARE, waves, WAVES * 2, **changes))
+    return untrained(da.Problem(sensors, SQUARE, waves, WAVES * 2, **changes))
 
 
 @pytest.mark.parametrize("d", [1, 2])
@@ -115,7 +115,7 @@ def test_no_field_is_taken_for_parameters(m, n):
     for name, a in fields.items():
         noisy = a + 1e-4 * draw.normal(size=a.shape)
         for saved in a, a.astype(np.float32), noisy, 300 + noisy:
-            assert not scales.look_like_parameters(saved[..., None], x[:, None]), name
+            assert not validation.look_like_parameters(saved[..., None], x[:, None]), name
 
 
 @pytest.mark.parametrize(
@@ -127,14 +127,43 @@ def test_no_field_is_taken_for_parameters(m, n):
         ([1, 2, 3, 1, 1e-3], 0),
         ([0, 1, 2, 3], [2e11, 0, 0, 0]),  # one that is the same in every function
         ([10, 3e4], [101_325, 5e4]),
+        ([10, 5], [101_325, 300]),  # each is hidden by the other's offset
+        ([2e11, 0, 1e-3], [0, 1, 0]),
     ],
 )
 def test_a_row_in_several_units_is_noticed_and_each_gets_its_scale(sizes, offsets):
     a = (rng().uniform(1, 2, (60, len(sizes))) * sizes + offsets)[..., None]
-    assert scales.look_like_parameters(a, da.unit_grid(len(sizes)))
-    scale = scales.of_parameters(da, a)
+    assert validation.look_like_parameters(a, da.unit_grid(len(sizes)))
+    scale = problems.parameter_scale(a)
     assert np.allclose(scale.standardise(a).std(axis=0)[:, 0], np.sign(sizes))
     assert np.allclose(scale.standardise(a.astype(np.float32)), scale.standardise(a), atol=1e-2)
+
+
+def test_large_readings_that_move_together_still_hide_the_small_ones():
+    draw = rng()
+    e, nu, length, force = draw.uniform([0.7, 0.27, 1, 1], [2.1, 0.33, 2, 5], (300, 4)).T
+    beam = np.c_[1e11 * e, 1e11 * e / 2 / (1 + nu), length, 1e3 * force]
+    field = cosines(300)
+    for a in beam, np.c_[10 * field[:, :12], 1e5 * field[::-1]], np.c_[field, 1e-3 * nu]:
+        assert validation.look_like_parameters(a[..., None], da.unit_grid(a.shape[1]))
+
+
+@pytest.mark.parametrize("pde", da.BENCHMARKS)
+def test_no_benchmark_is_taken_for_parameters(pde):
+    inputs, points, values = da.data_set(pde, 0, 30)
+    assert not validation.look_like_parameters(inputs, da.BENCHMARKS[pde][0]().sensors)
+    assert not validation.look_like_parameters(values, points)  # a field in 2-D, with walls at 0
+
+
+def test_a_model_answers_where_it_had_points_and_one_gap_further():
+    task = decay()  # its points are an eighth apart, up to 1
+    task = task._replace(problem=replace(task.problem, box=[[0], [5]]))
+    (a, _, _), model = task.test, da.run(quick(), task=task)[0]
+    assert np.isfinite(da.predict(model, a, [1.1])).all()
+    with pytest.raises(ValueError, match="a point is at 1.17"):
+        da.predict(model, a, [1.17])
+    further, _ = da.run(quick(loss="physics"), task=task, start=model)  # which fills the box
+    assert np.isfinite(da.predict(further, a, [5.0])).all()
 
 
 def cosines(count):
@@ -142,8 +171,8 @@ def cosines(count):
 
 
 def seen(train, test):
-    scale = da.channel_scale(train[..., None])
-    return experience.among(*(experience.sketch(scale, a[..., None]) for a in (test, train)))
+    scale = problems.channel_scale(train[..., None])
+    return training_range.among(*(training_range.sketch(scale, a[..., None]) for a in (test, train)))
 
 
 @pytest.mark.parametrize("offset, size", [(0, 1), (101_325, 10), (101_325, 1), (0, 1e-20)])
@@ -163,33 +192,33 @@ def test_functions_that_differ_are_no_copies_and_printed_ones_are():
     assert seen(pressures, pressures.astype(np.float32).astype(str).astype(float)).all()
 
 
-def with_experience(pde):
+def with_range(pde):
     inputs = da.data_set(pde, 0, 2000, solved=False).inputs
-    model = replace(untrained(pde=pde), a_scale=da.channel_scale(inputs))
-    model = replace(model, experience=experience.gained(model.a_scale, inputs, None, None))
+    model = replace(untrained(pde=pde), a_scale=problems.channel_scale(inputs))
+    model = replace(model, training_range=training_range.gained(model, da.Data(inputs), None, None))
     return model, da.data_set(pde, 2, 200, solved=False).inputs
 
 
 def test_poisson_knows_one_size_and_one_mean():
-    (model, a), x = with_experience("poisson"), np.zeros((1, 2))
+    (model, a), x = with_range("poisson"), np.zeros((1, 2))
     for inputs in a, 1.1 * a, 0.9 * a + 0.05:
-        experience.check_range(model, inputs, x)
+        training_range.check_range(model, inputs, x)
     for inputs, cause in [
         (2 * a, "size of 2 .* only the one size, 1:"),
         (a / 10, "size of 0.1 "),
         (0 * a + 1, "mean of 1 .* only the one mean, 0:"),
     ]:
         with pytest.raises(ValueError, match=cause):
-            experience.check_range(model, inputs, x)
+            training_range.check_range(model, inputs, x)
 
 
 @pytest.mark.parametrize("pde", ["dr", "burgers"])
 def test_a_model_that_saw_many_sizes_takes_any_from_zero_to_double(pde):
-    (model, a), x = with_experience(pde), np.zeros((1, 2))
+    (model, a), x = with_range(pde), np.zeros((1, 2))
     for factor in 0, 0.01, 1, 2:
-        experience.check_range(model, factor * a, x)
+        training_range.check_range(model, factor * a, x)
     with pytest.raises(ValueError, match="extrapolate"):
-        experience.check_range(model, 10 * a, x)
+        training_range.check_range(model, 10 * a, x)
 
 
 def test_the_range_of_sizes_is_saved_and_grows_with_further_training(tmp_path):
@@ -210,11 +239,10 @@ def test_the_range_of_sizes_is_saved_and_grows_with_further_training(tmp_path):
 def test_a_setting_acts_or_is_refused():
     task = decay()
     start, _ = da.run(quick(train_functions=10), task=task)
-    assert len(start.experience.sketches) == start.config.train_functions == 10
+    assert len(start.training_range.sketches) == start.config.train_functions == 10
     for settings, first, cause in [
         (dict(variant=2), start, "--variant 1"),
-        (dict(init="balanced"), start, "--init does nothing"),
-        (dict(max_cycles=5), None, "--max-cycles does nothing"),
+        (dict(init="glorot"), start, "--init plain"),
         (dict(train_functions=31), None, "has only 30"),
     ]:
         with pytest.raises(ValueError, match=cause):
@@ -232,13 +260,13 @@ def peak_mb(work):
 def test_memory_grows_with_the_job():
     a, x = rng().normal(size=(50_000, 20, 1)), da.unit_grid(20)  # 8 MB
     train, test = da.Data(a[:40_000], x, a[:40_000]), da.Data(a[40_000:], x, a[40_000:])
-    assert peak_mb(lambda: yardsticks.least_squares(train, [test], np.array)) < 80
+    assert peak_mb(lambda: metrics.least_squares(train, [test], np.array)) < 80
     model = on(da.unit_grid(10_000))
     assert peak_mb(lambda: da.with_sensors(model, da.unit_grid(9000))) < 100
 
 
-def test_a_yardstick_never_costs_the_run(monkeypatch, capsys):
-    monkeypatch.setattr(scores, "least_squares", lambda *_: np.ones(2**55))
+def test_a_baseline_never_costs_the_run(monkeypatch, capsys):
+    monkeypatch.setattr(metrics, "least_squares", lambda *_: np.ones(2**55))
     assert "least_squares_error" not in da.run(quick(), task=decay())[1]
     assert "least squares is left out" in capsys.readouterr().err
 
@@ -247,10 +275,10 @@ def test_least_squares_is_exact_for_a_linear_map_and_does_not_fit_noise():
     draw, x = rng(), da.unit_grid(7)
     a = 300 + draw.normal(size=(80, 15, 2)) * [1, 1e-4]
     u = ((a - 300).reshape(80, 30) @ draw.normal(size=(30, 7)) + 2)[..., None]
-    test, scale = da.Data(a[60:], x, u[60:]), da.channel_scale(a)
+    test, scale = da.Data(a[60:], x, u[60:]), problems.channel_scale(a)
 
     def fitted(*train):
-        return yardsticks.least_squares(da.Data(*train), [test], scale.standardise)
+        return metrics.least_squares(da.Data(*train), [test], scale.standardise)
 
     assert distance(fitted(a[:60], x, u[:60])[0], test.values) < 1e-8
     noise = draw.normal(size=(32, 7, 1))  # with no ridge, 32 functions would give wild numbers
