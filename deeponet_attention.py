@@ -436,9 +436,9 @@ def train(
     for start in range(int(state.step), steps, chunk):
         state, losses = train_chunk(state, data, key, min(chunk, steps - start))
         losses = jax.device_get(losses)
-        for i, term in np.argwhere(~np.isfinite([*losses.values()]).T):
-            name, step = list(losses)[term], start + i + 1
-            raise FloatingPointError(f"the {name} term of the loss is not finite at step {step}")
+        for i, term in np.argwhere(~np.isfinite([*losses.values()]).T):  # the earliest comes first
+            what = f"the {list(losses)[term]} loss is not finite at step {start + i + 1}"
+            raise FloatingPointError(f"{what}: lower the rate, or look for a log, root or division")
         yield state, losses
 
 
@@ -487,6 +487,7 @@ def first_run(steps: int = 2000) -> None:
 
 
 # That is the paper's point: the model whose points choose their sensors has a third of the error.
+
 
 # 7. The three problems ------------------------------------------------------------------------
 #
@@ -771,9 +772,7 @@ def physics_loss(
     return grouped(one_function, functions)
 
 
-# ==============================================================================================
-# The paper's method ends here. To see how the command runs it, skip to section 11.
-# ==============================================================================================
+# ======= The paper's method ends here. To see how the command runs it, skip to section 11. =======
 
 
 # 10. Our addition: a faster optimiser ---------------------------------------------------------
@@ -857,7 +856,7 @@ def soap(rate: Callable, decay: float = 0.99, every: int = 20) -> optax.Gradient
             after.append(new)
         due = (count + 1) % every == 0  # eigenvectors are costly, and change slowly
         after = jax.lax.cond(due, lambda: list(map(with_new_bases, after)), lambda: after)
-        return tree.unflatten(updates), (count + 1, after)
+        return jax.tree.unflatten(tree, updates), (count + 1, after)
 
     return optax.GradientTransformation(init, update)
 
@@ -870,14 +869,15 @@ def warm_up_and_decay(peak_rate: float, steps: int, power: float = 1.2) -> Calla
     return rate
 
 
-def clipped(optimizer: Any) -> Any:  # SOAP has no need of this
+def optimizer_named(name: str, rate: Callable) -> Any:
+    if name == "soap":
+        return soap(rate)
+    optimizer = optax.adam(rate) if name == "adam" else optax.contrib.muon(rate, beta=0.98)
     return optax.chain(optax.clip_by_global_norm(1.0), optimizer)
 
 
-def make_optimizer(peak_rate: float, steps: int, adam: bool = False) -> Any:
-    """SOAP or Adam with our schedule, for a loop of your own."""
-    rate = warm_up_and_decay(peak_rate, steps)
-    return clipped(optax.adam(rate)) if adam else soap(rate)
+def make_optimizer(peak_rate: float, steps: int, adam: bool = False) -> Any:  # for your own loop
+    return optimizer_named("adam" if adam else "soap", warm_up_and_decay(peak_rate, steps))
 
 
 # 11. Settings, and the command ----------------------------------------------------------------
@@ -903,7 +903,6 @@ class Config:
     variant: int = setting("the architecture; 1 is the classical DeepONet", *VARIANTS, default=2)
     loss: str = setting("what to learn from", "data", "physics", "both", default="data")
     preset: str = setting("the named set of values for the settings not given", default="cpu")
-
     depth: int = setting("cross-attention blocks, in variants 2, 4 and 5", default=1)
     width: int = setting("the latent width p", default=32)
     heads: int = setting("attention heads h; must divide the width", default=4)
@@ -926,7 +925,6 @@ class Config:
     learning_rate: float = setting("the peak learning rate", default=0.02)
     schedule: str = setting("how the rate falls", "power", "exponential", default="power")
     decay_power: float = setting("the power schedule is (1 - done) ** this", default=1.2)
-
     from_preset: InitVar[Mapping | None] = None  # the values that `configure` has filled in
 
     def __post_init__(self, from_preset: Mapping | None) -> None:
@@ -957,7 +955,6 @@ PAPER: dict[str, Any] = dict(  # where the paper is silent, from the benchmark o
 )  # fmt: skip
 PRESETS: dict[str, dict[str, Any]] = {
     "burgers":             dict(train_functions=2000),
-    "cpu":                 {},
     "cpu physics":         dict(points=16),
     "cpu dr physics":      dict(heads=2, layers=4, steps=9000),
     "cpu burgers":         dict(layers=4, max_cycles=1, steps=12_000),
@@ -1087,21 +1084,17 @@ def optimizer_for(config: Config) -> Any:
     rate = warm_up_and_decay(config.learning_rate, config.steps, config.decay_power)
     if config.schedule == "exponential":  # by a tenth in each 2000 of 100,000 steps
         rate = optax.exponential_decay(config.learning_rate, config.steps, 0.9**50)
-    if config.optimizer == "adam":
-        return clipped(optax.adam(rate))
-    if config.optimizer == "muon":
-        return clipped(optax.contrib.muon(rate, beta=0.98))
-    return soap(rate)
+    return optimizer_named(config.optimizer, rate)
 
 
 class Trainer:
     """`train`, as a `Config` says. Every run goes through here, and its seeds compile once."""
 
     def __init__(self, config: Config, pde: PDE, scales: Scales) -> None:
-        weight = config.condition_weight
-        weights = {name: weight * pde.weights.get(name, 1) for name in pde.conditions}
+        loss, weight = loss_for(config, pde, scales), config.condition_weight
+        self.weights = {name: weight * pde.weights.get(name, 1) for name in pde.conditions}
         self.steps, self.optimizer = config.steps, optimizer_for(config)
-        self.train_chunk = make_train_chunk(loss_for(config, pde, scales), self.optimizer, weights)
+        self.train_chunk = make_train_chunk(loss, self.optimizer, self.weights)
 
     def first_state(self, params: Params) -> State:
         return State(params, jax.jit(self.optimizer.init)(params), jnp.int32(0))
@@ -1125,10 +1118,9 @@ class Trainer:
                     print(f"step {step:>6}/{self.steps}  {terms}  {left:.0f} s left", flush=True)
 
 
-def run_and_print(config: Config, seeds: Sequence[int]) -> None:
+def run_and_print(seeds: Sequence[int], config: Config) -> None:
     """A whole run, with nothing but this file and solvers.py."""
-    pde = pde_for(config)
-    check_size(config, pde)
+    check_size(config, pde := pde_for(config))
     data, test = data_sets(config)
     scales = measure_scales(pde, data, physics=config.loss != "data")
     trainer, operator = Trainer(config, pde, scales), operator_for(config, pde, scales)
@@ -1181,8 +1173,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         for name in given.keys() & {"out", "start", "checkpoint_every"}:
             raise InputError(f"{flag(name)} needs the folder deeponet_support/ beside this file")
-        seeds = given.pop("seeds")
-        run_and_print(configure(**given), seeds)
+        run_and_print(given.pop("seeds"), configure(**given))
     except (InputError, FloatingPointError) as error:  # any other is a bug, and keeps its traceback
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
@@ -1198,8 +1189,8 @@ if find_spec("deeponet_support"):
 
     support = Support(globals())
     run, run_seeds, benchmark = support.run, support.run_seeds, support.benchmark
-    load, save = support.load, support.save
-    predict, apply, draw = support.predict, support.apply, support.draw
+    load, save, draw = support.load, support.save, support.draw
+    predict, apply = support.predict, support.apply
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -256,13 +256,18 @@ def by_the_book(config, pde, w, a, x):
         return np.hstack(heads)
 
     def gamma(points, encoding):
-        return np.array(jax.jit(jax.vmap(lambda x: da.gamma_at(x, 8, encoding, pde.summed)))(points))
+        return np.array(
+            jax.jit(jax.vmap(lambda x: da.gamma_at(x, 8, encoding, pde.summed)))(points)
+        )
 
     variant, activation = config.variant, {"gelu": gelu, "tanh": np.tanh}[config.activation]
     trunk = two_layers(w["trunk"], {"centred": 2 * x - 1, "raw": x}[config.trunk_input], activation)
     if variant == 1:
         return trunk @ two_layers(w["branch"], a, activation) + w["bias"]
-    tokens, positions = a[:, None] @ w["embed"][0]["w"] + w["embed"][0]["b"], gamma(pde.sensors, pde.token_encoding)
+    tokens, positions = (
+        a[:, None] @ w["embed"][0]["w"] + w["embed"][0]["b"],
+        gamma(pde.sensors, pde.token_encoding),
+    )
     if variant == 4:
         tokens = tokens + two_layers(w["branch"], a, activation)
     tokens = {
@@ -593,7 +598,7 @@ def test_the_loop_stops_when_the_loss_is_not_finite():
     def loss(w, data, key):
         return {"fine": w, "root": 0 * jnp.sqrt(w)}
 
-    with pytest.raises(FloatingPointError, match="root term .* at step 4"):
+    with pytest.raises(FloatingPointError, match="root loss .* at step 4"):
         trained(loss, optax.sgd(1.0), 2.5, 100, chunk=2)
 
 
@@ -675,14 +680,21 @@ def changed(one, other):
 def test_a_preset_follows_the_problem_and_the_loss_alone(name, loss):
     configure = partial(da.configure, pde=name, loss=loss)
     for preset in da.CHOICES["preset"]:
-        assert len({replace(configure(preset=preset, variant=v), variant=1) for v in da.VARIANTS}) == 1
+        assert (
+            len({replace(configure(preset=preset, variant=v), variant=1) for v in da.VARIANTS}) == 1
+        )
         assert changed(configure(preset=preset), configure(preset=preset, depth=4)) == {"depth"}
         for optimizer in "soap", "adam", "muon":
             other = configure(preset=preset, optimizer=optimizer)
             assert changed(configure(preset=preset), other) <= {"optimizer", "learning_rate"}
     paper, small = configure(preset="paper"), configure(preset="paper-small")
     assert changed(paper, small) == {"preset", "functions", "points", "steps"}
-    assert (paper.width, paper.activation, paper.init, paper.placement) == (64, "tanh", "glorot", "before")
+    assert (paper.width, paper.activation, paper.init, paper.placement) == (
+        64,
+        "tanh",
+        "glorot",
+        "before",
+    )
     assert (paper.optimizer, paper.condition_weight, paper.boundary) == ("adam", 1, "soft")
 
 
@@ -692,5 +704,5 @@ def test_the_defaults_that_a_reader_sees_are_those_that_run():
 
 
 def test_a_short_run_learns(capsys):
-    da.run_and_print(da.configure(width=16, layers=3, train_functions=200, steps=1000), [0])
+    da.run_and_print([0], da.configure(width=16, layers=3, train_functions=200, steps=1000))
     assert float(capsys.readouterr().out.split("L2 error ")[1].split(",")[0]) < 0.03

@@ -15,19 +15,18 @@ from numpy.typing import ArrayLike
 
 from solvers import InputError
 
-from . import checkpoints, folders, plotting, problems, runs, training_range, validation
+from . import checkpoints, folders, plotting, problems, runs, training_range
 from .console import exit_status
 from .method import Config, Method
 from .problems import Model, Problem, Task
-from .sensors import input_at, with_sensors
-
-__all__ = ["Model", "Problem", "Support", "Task", "input_at", "with_sensors"]
+from .sensors import for_testing, input_at, with_sensors  # noqa: F401
+from .validation import architecture, checked_seeds
 
 
 class Support:
     def __init__(self, definitions: dict[str, Any]) -> None:
         self.method = Method(definitions)
-        self._at_points = jax.jit(partial(problems.at_points, self.method))
+        self._at_points: Any = jax.jit(partial(problems.at_points, self.method))
 
     def plan(self, config: Config, *more: Any) -> runs.Job:
         self._at_points.clear_cache()  # to free its memory, and to use the code as it now is
@@ -38,11 +37,10 @@ class Support:
         start: Path | None = None, **given: object,
     ) -> int:  # fmt: skip
         def work() -> None:
-            first, kept = self.load(start) if start else None, {}
+            first = self.load(start) if start else None
             if first and first.config.pde.startswith("own-"):
                 raise InputError(f"{start} has a task of its own: use examples/own_data.py --start")
-            if first:
-                kept = validation.architecture(first.config) | {"pde": first.config.pde}
+            kept = architecture(first.config) | {"pde": first.config.pde} if first else {}
             config = self.method.configure(**kept | given)
             self.run_seeds(config, seeds, out, None, checkpoint_every, first)
 
@@ -59,7 +57,7 @@ class Support:
         start: Model | None = None,
     ) -> tuple[Model, dict[str, Any]]:  # fmt: skip
         """Train and score a new model, or `start`. A `checkpoint` is resumed from and saved to."""
-        (seed,) = validation.checked_seeds([seed], checkpoint_every)
+        (seed,) = checked_seeds([seed], checkpoint_every)
         job = self.plan(config, task, start)
         with folders.own_checkpoint(checkpoint) as path:
             return job.run(seed, path, checkpoint_every)
@@ -70,9 +68,9 @@ class Support:
         notes: Mapping[str, Any] | None = None,  # to keep with the model, as JSON
     ) -> dict[str, Any]:  # fmt: skip
         """What the command line does: `run` each unfinished seed, and keep its files in `out`."""
-        seeds = validation.checked_seeds(seeds, checkpoint_every)
+        seeds = checked_seeds(seeds, checkpoint_every)
         job = self.plan(config, task, start, notes)
-        with folders.claimed(Path(out or job.default_folder()), job, seeds) as folder:
+        with folders.claimed(Path(out or f"runs/{job.name}"), job, seeds) as folder:
             for seed in folder.unfinished():
                 model, result = folder.job.run(seed, folder.checkpoint(seed), checkpoint_every)
                 folder.add(result, self.draw(model, result))
@@ -86,18 +84,15 @@ class Support:
 
     def save(self, model: Model, path: str | Path) -> None:
         """Keep any model, for `load`."""
-        with folders.own_checkpoint(path):
-            checkpoints.save(Path(path), self._predict, model, {}, {})
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        checkpoints.save(Path(path), self._predict, model, {}, {})
 
     def apply(self, model: Model, a: Array, points: Array) -> Array:
         """(m, c_a), (P, d) -> (P, c_u), in physical units. It is pure, for `grad` and `jit`."""
-        problem, (a_scale, x_scale, u_scale) = model.problem, model.outer_scales
-        m, c_a, d = len(problem.sensors), problem.input_channels, problem.box.shape[1]
+        (m, c_a, d), (a_scale, x_scale, u_scale) = model.problem.sizes, model.outer_scales
         if a.shape != (m, c_a) or points.shape[1:] != (d,):
-            raise InputError(
-                f"apply takes ({m}, {c_a}) and (P, {d}), not {a.shape} and {points.shape}: "
-                "use jax.vmap for many functions, and with_sensors for other sensors"
-            )
+            given = f"{a.shape} and {points.shape}"
+            raise InputError(f"apply takes ({m}, {c_a}) and (P, {d}), not {given}: see jax.vmap")
         u = self._at_points(model, a_scale.standardise(a), x_scale.standardise(points))
         return u_scale.restore(u)
 
@@ -109,15 +104,14 @@ class Support:
         return u_scale.restore(np.asarray(u, float))
 
     def predict(
-        self, model: Model, inputs: ArrayLike, points: ArrayLike, sensors: ArrayLike | None = None,
+        self, model: Model, inputs: Any, points: Any, sensors: ArrayLike | None = None,
         extrapolate: bool = False,
     ) -> np.ndarray:  # fmt: skip
         """(N, m, c_a), (P, d) or (N, P, d) -> (N, P, c_u). Axes of length 1 may be left out."""
         if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((model, inputs, points))):
             raise InputError("predict cannot run under grad, jit or vmap: use apply")
         model = model if sensors is None else with_sensors(model, sensors, extrapolate)
-        a, x, problem = np.ma.asarray(inputs), np.ma.asarray(points), model.problem
-        m, c_a, d = len(problem.sensors), problem.input_channels, problem.box.shape[1]
+        a, x, (m, c_a, d) = np.ma.array(inputs), np.ma.array(points), model.problem.sizes
         one_function = a.shape == (m,) or a.shape == (m, c_a) != (1, 1)
         one_point = x.ndim == 0 or (x.shape == (d,) and d > 1)
         a, x = a[None] if one_function else a, x.reshape(1, -1) if one_point else x
@@ -128,7 +122,6 @@ class Support:
 
     def draw(self, model: Model, result: dict[str, Any]) -> Any:
         """A matplotlib figure of the first test function (its first channel), and of the loss."""
-        (a, points, _), sensors = result["example"], model.problem.test_sensors
-        model = model if sensors is None else with_sensors(model, sensors)
+        (a, points, _), model = result["example"], for_testing(model)
         predicted = self.predict(model, a, points, extrapolate=True)[0, :, 0]
         return plotting.of_run(model, result, predicted)

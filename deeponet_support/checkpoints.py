@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from solvers import InputError
@@ -32,16 +31,14 @@ EARLIER = dict(  # what a setting was before it had a flag
     optimizer="muon", labelled=20, placement="after", boundary="soft", init="plain",
     activation="gelu", trunk_input="centred", schedule="power", decay_power=2.0,
 )  # fmt: skip
+GO_ON = "go on from it with --start, and another --out"
 SUCCESSORS = {"gauss-newton": "muon", "balanced": "plain", "aligned": "paper"}
 
 
 def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
-    """Write beside `path`, then rename: a failure leaves the old file whole.
-
-    The caller is the path's only writer, so any other temporary file of it is from a killed write.
-    """
+    """Write beside `path`, then rename: a failure leaves the old file whole."""
     for left in path.parent.glob(f".{glob.escape(path.name)}.[0-9]*.tmp"):
-        left.unlink(missing_ok=True)
+        left.unlink(missing_ok=True)  # from a killed write, since a path has only one writer
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         with temporary.open("wb") as file:
@@ -68,8 +65,8 @@ def under(prefix: str, arrays: dict[str, Any]) -> dict[str, Any]:
 
 def nested(arrays: dict[str, Any]) -> Any:
     """Dicts and lists again, from `named` arrays."""
-    parts = dict.fromkeys(name.partition("/")[0] for name in arrays)
-    found = {k: jnp.asarray(arrays[k]) if k in arrays else nested(under(f"{k}/", arrays)) for k in parts}
+    keys = dict.fromkeys(name.partition("/")[0] for name in arrays)
+    found = {k: arrays[k] if k in arrays else nested(under(f"{k}/", arrays)) for k in keys}
     return [found[str(i)] for i in range(len(found))] if "0" in found else found
 
 
@@ -80,46 +77,33 @@ def nested_tuples(x: object) -> Any:
 
 def outputs(predict: Callable, model: Model) -> np.ndarray:
     """A few standardised predictions, by which `load` knows that the code still fits."""
-    draw, problem = np.random.RandomState(0), model.problem
-    a = model.a_scale.restore(0.3 * draw.normal(size=(len(problem.sensors), problem.input_channels)))
-    x = model.x_scale.restore(draw.uniform(size=(16, problem.box.shape[1])))
-    return np.nan_to_num(model.u_scale.standardise(predict(model, a, x)), posinf=0, neginf=0)
+    draw, (m, c_a, d) = np.random.RandomState(0), model.problem.sizes
+    a, x = 0.3 * draw.normal(size=(m, c_a)), draw.uniform(size=(16, d))
+    u = predict(model, model.a_scale.restore(a), model.x_scale.restore(x))
+    return np.nan_to_num(model.u_scale.standardise(u), posinf=0, neginf=0)
 
 
 def save(path: Path, predict: Callable, model: Model, record: dict, state: dict) -> None:
     """`record` and `state` are a run's facts and arrays, beside the model."""
-    meta = {"moved_to": model.problem.sensors.tolist()} if model.moved else {}
+    meta: dict = {"moved_to": model.problem.sensors.tolist()} if model.moved else {}
     model = replace(model, problem=model.moved.problem, moved=None) if model.moved else model
-    seen, constrain = training_range.of(model), model.problem.constrain
-    meta |= record | {
-        "format": FORMAT,
-        "config": asdict(model.config),
-        "problem": described(model.problem),
-        "scales": (model.a_scale, model.x_scale, model.u_scale),
-        "constrained": constrain is not None,
-        "zero_on_the_edge": getattr(constrain, "__name__", "") == "zero_on_the_edge",
-        "readings": seen.readings,
-        "means_and_sizes": None if np.isnan(seen.means_and_sizes).any() else seen.means_and_sizes,
-        "points": seen.points,
-        "whole_history": seen.whole,
-        "notes": seen.notes,
-        "outputs": outputs(predict, model).ravel(),
-    }
-    arrays = named(model.params, PARAMS) | state | {"sketches": seen.sketches}
+    meta |= record | vars(model.training_range) | {"format": FORMAT, "config": asdict(model.config)}
+    meta["problem"], meta["outputs"] = described(model.problem), outputs(predict, model).ravel()
+    meta["scales"] = model.a_scale, model.x_scale, model.u_scale
+    meta["constrained"] = (constrain := model.problem.constrain) is not None
+    meta["zero_on_the_edge"] = getattr(constrain, "__name__", "") == "zero_on_the_edge"
+    arrays: dict[str, Any] = named(model.params, PARAMS) | state
+    arrays["sketches"] = meta.pop("sketches")
     arrays["meta"] = json.dumps(meta, default=lambda x: x.tolist())
-    write_atomically(path, partial(np.savez, **arrays))
-
-
-def migrated_settings(saved: dict[str, Any]) -> dict[str, Any]:
-    """Those of formats 1 to 4, less the retired ones."""
-    kept = {k: x for k, x in saved.items() if not k.startswith(("finish_", "damping"))}
-    return EARLIER | {name: SUCCESSORS.get(value, value) for name, value in kept.items()}
+    write_atomically(path, lambda file: np.savez(file, **arrays))
 
 
 def config_in(path: Path, saved: dict[str, Any], config_class: type[Config]) -> Config:
     """The settings of a checkpoint or a result."""
     values = saved.get("config", {})
-    values = migrated_settings(values) if saved["format"] < 5 else values
+    if saved["format"] < 5:
+        kept = {k: x for k, x in values.items() if not k.startswith(("finish_", "damping"))}
+        values = EARLIER | {name: SUCCESSORS.get(value, value) for name, value in kept.items()}
     if saved["format"] > FORMAT or not values.keys() <= {f.name for f in fields(config_class)}:
         raise InputError(f"{path} was saved by a newer release, or has a setting that we lack")
     not_asked = {name: x for name, x in values.items() if name not in ARCHITECTURE.split()}
@@ -128,13 +112,9 @@ def config_in(path: Path, saved: dict[str, Any], config_class: type[Config]) -> 
 
 def migrate(meta: dict[str, Any], arrays: dict[str, np.ndarray], config: Config) -> None:
     """Bring formats 1 to 4 up to date, in place."""
-    nothing = training_range.unknown(meta["problem"]["input_channels"])
-    if meta["format"] < 3:
-        meta |= dict(readings=nothing.readings, whole_history=False)
-        meta["notes"], arrays["sketches"] = {"columns": meta.get("columns", {})}, nothing.sketches
+    meta.setdefault("notes", {"columns": meta.get("columns", {})})
     if meta["format"] == 3:  # one that started from an older model took over its wide range
-        wide = (np.abs(meta["readings"]) >= nothing.readings[1]).all()
-        meta["whole_history"] = not (meta["start"] and wide)
+        meta["whole_history"] = not (meta["start"] and (np.abs(meta["readings"]) >= 25).all())
         arrays["sketches"] = np.pad(arrays["sketches"], ((0, 0), (0, 1)))
     sizes = meta.get("sizes") or under("size of ", meta.get("fingerprint", {}))
     meta["sizes"] = {k: x for k, x in sizes.items() if config.loss != "data" or k == "constrain"}
@@ -151,47 +131,35 @@ class Saved(NamedTuple):
     meta: dict[str, Any]
     arrays: dict[str, np.ndarray]
     config: Config
-
-    @property
-    def step(self) -> int:
-        return int(self.arrays.get("state/step", self.config.steps))
-
-    @property
-    def finished(self) -> bool:
-        return self.step == self.config.steps
+    step: int
+    finished: bool
 
     def params(self) -> dict[str, Any]:
         with jax.enable_x64(True):  # each array keeps its own precision
-            return nested(under(PARAMS, self.arrays))
+            return jax.device_put(nested(under(PARAMS, self.arrays)))
 
     def opt_state(self, fresh: Any) -> Any:
         """Optax's names vary by version, so its arrays are matched by their order."""
         leaves, saved = named(fresh, ""), list(under(OPTIMIZER, self.arrays).values())
         names = [name for name in leaves if self.meta["format"] >= 5 or "/ffn" not in name]
         if [np.shape(leaves[name]) for name in names] != [x.shape for x in saved]:
-            raise self.cannot_resume("holds the state of another optimiser")
-        leaves |= dict(zip(names, map(jnp.asarray, saved), strict=True))
+            raise InputError(f"{self.path} holds another optimiser's state: {GO_ON}")
+        leaves |= dict(zip(names, jax.device_put(saved), strict=True))
         return jax.tree.unflatten(jax.tree.structure(fresh), leaves.values())
 
-    def cannot_resume(self, why: str) -> InputError:
-        return InputError(f"{self.path} {why}: go on with --start and another --out")
-
     def model(self, method: Method, predict: Callable, problem: Problem | None) -> Model:
-        meta = self.meta
-        problem = problem or self._problem(method)
+        meta, problem = self.meta, problem or self._problem(method)
         constrained = problem.constrain is not None
         if meta["constrained"] and not constrained:
             raise InputError(f"{self.path} was trained with `constrain`: load it with its problem")
         if described(problem) != meta["problem"] or constrained != meta["constrained"]:
             raise InputError(f"{self.path} was trained on another problem than the one given")
-        nothing = training_range.unknown(problem.input_channels)
-        seen = training_range.TrainingRange(
-            np.array(meta["readings"]),
-            np.array(meta.get("means_and_sizes") or nothing.means_and_sizes),
-            self.arrays["sketches"], meta["whole_history"], meta["notes"], meta.get("points"),
-        )  # fmt: skip
+        seen, saved = training_range.unknown(problem), meta | self.arrays
+        known: Any = {name: saved[name] for name in vars(seen) if saved.get(name) is not None}
+        known |= {name: np.array(x) for name, x in known.items() if isinstance(x, list)}
         a, x, u = (Scale(*each) for each in nested_tuples(meta["scales"]))
-        model = Model(self.params(), self.config, problem, a, x, u, method.one_head, seen)
+        model = Model(self.params(), self.config, problem, a, x, u, method.one_head, None)
+        model = replace(model, training_range=replace(seen, **known))
         self.check_outputs(predict, model)
         if not self.finished:
             warn(f"{self.path} has trained for only {self.step} of its {self.config.steps} steps")
@@ -199,14 +167,11 @@ class Saved(NamedTuple):
 
     def _problem(self, method: Method) -> Problem:
         """A checkpoint holds no code, but the main file has that of its own problems."""
-        problem = Problem(**self.meta["problem"])
-        if self.meta.get("zero_on_the_edge"):
-            exact = method.pde_for(method.configure(pde="poisson", boundary="exact"))
-            problem = replace(problem, constrain=exact.constrain)
+        facts = {"summed": False} | self.meta["problem"]
         with suppress(InputError):
-            known = problems.of_pde(method.pde_for(self.config))
-            problem = replace(known, **self.meta["problem"] | {"summed": problem.summed})
-        return problem
+            return replace(problems.of_pde(method.pde_for(self.config)), **facts)
+        exact = method.pde_for(method.configure(pde="poisson", boundary="exact")).constrain
+        return Problem(**facts, constrain=exact if self.meta.get("zero_on_the_edge") else None)
 
     def check_outputs(self, predict: Callable, model: Model) -> None:
         edited = "the network or `constrain` was edited. Undo that, or train again"
@@ -232,4 +197,5 @@ def read(path: Path, config_class: type[Config]) -> Saved:
     config = config_in(path, meta, config_class)
     if meta["format"] < 5:
         migrate(meta, arrays, config)
-    return Saved(path, meta, arrays, config)
+    step = int(arrays.get("state/step", config.steps))
+    return Saved(path, meta, arrays, config, step, step == config.steps)

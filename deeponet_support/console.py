@@ -16,10 +16,6 @@ def warn(text: str) -> None:
     print(f"warning: {text}", file=sys.stderr)
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def exit_status(work: Callable[[], object]) -> int:
     """Do the work. Bad input becomes one line; a bug keeps its traceback."""
     try:

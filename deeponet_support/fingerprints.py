@@ -5,9 +5,8 @@ import hashlib
 import json
 import sys
 from collections.abc import Iterator, Mapping
-from functools import partial
 from numbers import Number
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import jax
@@ -18,6 +17,7 @@ from .problems import Task, channel_scale
 
 LIBRARIES = {"jax", "jaxlib", "optax", "numpy", "scipy", "deeponet_support"}
 LIBRARIES |= sys.stdlib_module_names
+WRAPPED = "__wrapped__ __func__ __self__ fget fun func args keywords"  # by `jit`, `partial`, ...
 TOLERANCE = 1e-5  # so that another machine's rounding passes
 
 
@@ -36,10 +36,8 @@ def _is_ours(module: str | None) -> bool:
 
 def _instructions(code: CodeType) -> Iterator[tuple[str, Any]]:
     for each in dis.get_instructions(code):
-        if isinstance(each.argval, CodeType):
-            yield from _instructions(each.argval)
-        else:
-            yield each.opname, each.argval
+        nested = isinstance(each.argval, CodeType)
+        yield from _instructions(each.argval) if nested else [(each.opname, each.argval)]
 
 
 def _contents(x: Any, seen: dict[int, Any], names: tuple = ()) -> Iterator[object]:
@@ -61,10 +59,6 @@ def _contents(x: Any, seen: dict[int, Any], names: tuple = ()) -> Iterator[objec
             parts = x.items() if isinstance(x, Mapping) else x
         elif isinstance(x, set | frozenset):
             parts = sorted(map(repr, x))
-        elif isinstance(x, partial):
-            parts = x.func, x.args, x.keywords
-        elif isinstance(x, MethodType):
-            parts = x.__func__, x.__self__
         elif isinstance(x, FunctionType):
             yield from _of_function(x, seen)
         elif isinstance(x, type) and _is_ours(x.__module__):
@@ -73,7 +67,7 @@ def _contents(x: Any, seen: dict[int, Any], names: tuple = ()) -> Iterator[objec
             parts = type(x), getattr(x, "__dict__", None)
         else:  # a library's object, which may wrap a function of ours
             yield getattr(x, "__name__", type(x).__name__)
-            parts = [getattr(x, name, None) for name in ("__wrapped__", "fget", "fun")]
+            parts = [getattr(x, name, None) for name in WRAPPED.split()]
     for part in parts:
         yield from _contents(part, seen)
 
@@ -113,9 +107,6 @@ def of_task(task: Task) -> dict[str, list[float]]:
 
 def differences(saved: Mapping[str, list], now: Mapping[str, list]) -> list[str]:
     """The names of the saved parts that no longer have the same numbers."""
-
-    def same(old: np.ndarray, new: np.ndarray) -> bool:
-        limit = TOLERANCE * np.linalg.norm(old)
-        return old.shape == new.shape and bool(np.linalg.norm(old - new) <= limit)
-
-    return [name for name in saved if not same(np.array(saved[name]), np.array(now.get(name, [])))]
+    gaps = {k: np.subtract(x, now[k]) for k, x in saved.items() if len(x) == len(now.get(k, []))}
+    norm = np.linalg.norm
+    return [k for k, x in saved.items() if k not in gaps or norm(gaps[k]) > TOLERANCE * norm(x)]

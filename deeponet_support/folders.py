@@ -21,15 +21,11 @@ from .console import say
 from .runs import Job
 
 NO_LOCKS = "the file system of {} has no locks, which keep runs apart: put --out on another"
-RUNNING = ".deeponet.running"  # what the live processes are training, until a checkpoint tells
 
 
 def acquire(path: Path, seconds: float = 0) -> sqlite3.Connection | None:
-    """A lock to `close`, or None if someone else holds it for longer than that.
-
-    It ends with its process, however that dies. SQLite has such locks on every system.
-    """
-    connection = None
+    """A lock to `close`, or None if someone else holds it for longer than that."""
+    connection = None  # on every system, SQLite's locks end with their process, however it dies
     try:
         connection = sqlite3.connect(path, timeout=seconds, isolation_level=None)
         connection.execute("PRAGMA journal_mode = OFF")
@@ -45,21 +41,18 @@ def acquire(path: Path, seconds: float = 0) -> sqlite3.Connection | None:
         raise InputError(f"cannot write to {path.parent} ({error}): change --out") from error
 
 
-def _check_locks_work(folder: Path) -> None:
-    """Some file systems answer "busy" to every request, even for a file that nobody else knows."""
-    with TemporaryDirectory(prefix=".", dir=folder) as private:
-        if not (lock := acquire(Path(private) / "lock")):
-            raise InputError(NO_LOCKS.format(folder))
-        lock.close()
-
-
 @contextmanager
 def turn(folder: Path) -> Iterator[None]:
     """Have the folder to ourselves for a moment."""
-    path = folder / ".deeponet.lock"
-    if not (lock := acquire(path, seconds=1)):
-        _check_locks_work(folder)
-        say(f"waiting for another process to let go of {folder}")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write to {folder} ({error.strerror}): change --out") from error
+    if not (lock := acquire(path := folder / ".deeponet.lock", seconds=1)):
+        with TemporaryDirectory(prefix=".", dir=folder) as private:
+            if not (lock := acquire(Path(private) / "lock")):  # some answer "busy" to everything
+                raise InputError(NO_LOCKS.format(folder))
+            lock.close()
         attempts = (acquire(path, seconds=1) for _ in range(600))  # short, to hear Ctrl-C
         lock = next(filter(None, attempts), None)
     if not lock:
@@ -68,61 +61,46 @@ def turn(folder: Path) -> Iterator[None]:
         yield
 
 
-def _beside(path: Path) -> Path:
-    return path.with_name(f".{path.name}.lock")
-
-
-def in_use(folder: Path) -> set[str]:
-    """The names of the files that live processes hold. Ask during a `turn`."""
-    names = set()
-    for path in folder.glob(".seed*.npz.lock"):
-        if lock := acquire(path):
+def in_use(folder: Path) -> dict[str, str]:
+    """The files that live processes hold, each with the name of its run. Ask during a `turn`."""
+    for path in folder.glob(".*.deeponet.held"):
+        if lock := acquire(path):  # its process has let go, or was killed
             lock.close()
-            path.unlink()  # its run was killed
-        else:
-            names.add(path.name[1:].removesuffix(".lock"))
-    return names
+            path.unlink()
+    return dict(path.name[1:].rsplit(".", 3)[:2] for path in folder.glob(".*.deeponet.held"))
 
 
 @contextmanager
-def holding(path: Path) -> Iterator[None]:
-    """Be the only one to train this checkpoint. Enter during a `turn`, and leave outside one."""
-    lock = acquire(_beside(path))
-    if not lock:
+def holding(path: Path, run: str = "") -> Iterator[None]:
+    """Be the only one to write this checkpoint. Enter during a `turn`, and leave outside one."""
+    taken, name = path.name in in_use(path.parent), f".{path.name}.{run}.deeponet.held"
+    if taken or not (lock := acquire(path.with_name(name))):
         raise InputError(f"{path} belongs to a run in progress: wait for it, or change --out")
     try:
         yield
     finally:
         with turn(path.parent):
             lock.close()
-            _beside(path).unlink(missing_ok=True)
-
-
-def _make(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write to {folder} ({error.strerror}): change --out") from error
+            in_use(path.parent)
 
 
 @contextmanager
 def own_checkpoint(checkpoint: str | Path | None) -> Iterator[Path | None]:
     with ExitStack() as held:
         if path := Path(checkpoint) if checkpoint else None:
-            _make(path.parent)
             with turn(path.parent):
                 held.enter_context(holding(path))
         yield path
 
 
-def derived_json(path: Path) -> dict[str, Any]:
+def derived_json(path: Path, key: str = "runs") -> dict[str, Any]:
     """A file that we make from checkpoints. It is {} if missing or cut short, never if foreign."""
     if not path.exists():
         return {}
     content = path.read_bytes()
     try:
         found = json.loads(content)
-        if all("seed" in entry for entry in found["runs"]) and found["format"] > 0:
+        if all("seed" in entry for entry in found["runs"]) and found["format"] > 0 and key in found:
             return found
     except ValueError:
         ours = b'{\n "format"'.startswith(content[:11].rstrip(b"\0"))
@@ -144,15 +122,9 @@ class Folder:
     def checkpoint(self, seed: int) -> Path:
         return self.path / f"seed{seed}.npz"
 
-    def picture(self, seed: int) -> Path:
-        return self.path / f"seed{seed}.png"
-
     def runs(self) -> dict[int, dict[str, Any]]:
         """The finished seeds in result.json."""
-        path = self.path / "result.json"
-        result = derived_json(path)
-        if result and "config" not in result:
-            raise InputError(f"{path} is not a result of this program: change --out")
+        result = derived_json(path := self.path / "result.json", "config")
         self.earlier |= result.get("format", checkpoints.FORMAT) < checkpoints.FORMAT
         for entry in result.get("runs", []):
             self.job.check_same(path, result | entry)
@@ -161,15 +133,14 @@ class Folder:
     def read_checkpoints(self) -> None:
         """Refuse those of another run. New seeds take the scales and units of the others."""
         names = [re.fullmatch(r"seed(\d+)\.npz", path.name) for path in self.path.glob("seed*")]
-        seeds = sorted(int(name[1]) for name in names if name)
-        for seed in seeds:
+        for seed in sorted(int(name[1]) for name in names if name):
             if saved := self.job.resumable(self.checkpoint(seed), seed):
                 self.job = self.job.following(saved.meta)
                 self.trained |= {seed} if saved.finished else set()
                 self.earlier |= saved.finished and saved.meta["format"] < checkpoints.FORMAT
 
     def finished(self, seed: int) -> bool:
-        picture = self.picture(seed)
+        picture = self.checkpoint(seed).with_suffix(".png")
         drawn = picture.exists() and b"IEND" in picture.read_bytes()[-12:]
         whole = seed in self.trained and drawn
         return seed in self.runs() and (whole or not os.access(self.path, os.W_OK))
@@ -186,13 +157,13 @@ class Folder:
     def add(self, result: dict[str, Any], figure: Any) -> None:
         """Merge a seed into result.json, unless it has only been drawn again."""
         job, seed = self.job, result["seed"]
-        checkpoints.write_atomically(self.picture(seed), figure.savefig)
+        checkpoints.write_atomically(self.checkpoint(seed).with_suffix(".png"), figure.savefig)
         entry = {name: x for name, x in result.items() if name not in ("history", "example")}
         with turn(self.path):
             known = self.runs()
             if seed in known and seed in self.trained:
                 return
-            known[seed] = entry | {"start": job.start_digest}
+            known[seed] = entry | {"start": job.identity["start"]}
             runs = [known[seed] for seed in sorted(known)]
             merged = {"format": checkpoints.FORMAT, "config": asdict(job.config)}
             merged |= {k: entry[k] for k in ("device", "parameters", "score") if k in entry}
@@ -203,24 +174,21 @@ class Folder:
 
     def summary(self) -> dict[str, Any]:
         result = derived_json(self.path / "result.json")
-        if "yardsticks" not in result:  # as before format 3
-            result = self.job.baselines | result
+        result = result if "yardsticks" in result else self.job.baselines | result  # format 1 or 2
         say(metrics.report(self.job.config, result))
         return result
 
-    def inspect(self, busy: set[str]) -> None:
+    def inspect(self, busy: dict[str, str]) -> None:
         """Refuse what is not this run's, and take on finished seeds that result.json has lost."""
-        runs, job = self.runs(), self.job
-        if busy and (self.path / RUNNING).exists():
-            job.check_same(self.path, json.loads((self.path / RUNNING).read_bytes()))
-        lost = self.trained - runs.keys() - set(self.seeds)
+        if set(busy.values()) - {"", self.job.name}:
+            raise InputError(f"{self.path} holds another run, in progress: change --out")
+        lost = self.trained - (runs := self.runs()).keys() - set(self.seeds)
         self.seeds += [seed for seed in sorted(lost) if self.checkpoint(seed).name not in busy]
         if self.earlier and set(self.seeds) - self.trained:
             raise InputError(f"{self.path} holds seeds of an earlier release: change --out")
-        for seed in self.seeds:
-            ours = seed in runs or self.checkpoint(seed).exists()
-            if self.picture(seed).exists() and not ours:
-                raise InputError(f"{self.picture(seed)} belongs to no run of ours: change --out")
+        for path in map(self.checkpoint, set(self.seeds) - runs.keys()):
+            if (picture := path.with_suffix(".png")).exists() and not path.exists():
+                raise InputError(f"{picture} belongs to no run of ours: change --out")
 
 
 @contextmanager
@@ -230,21 +198,11 @@ def claimed(path: Path, job: Job, seeds: Sequence[int]) -> Iterator[Folder]:
     folder.read_checkpoints()
     with ExitStack() as held:
         if not all(map(folder.finished, seeds)):
-            _make(path)
             with turn(path):
-                held.callback(_tidy, path)
                 folder.read_checkpoints()  # again, since another process may have moved on
                 folder.inspect(in_use(path))
                 for seed in folder.seeds:
-                    held.enter_context(holding(folder.checkpoint(seed)))
-                claim = {"format": checkpoints.FORMAT, "config": asdict(folder.job.config)}
-                (path / RUNNING).write_text(json.dumps(claim | folder.job.identity))
+                    held.enter_context(holding(folder.checkpoint(seed), folder.job.name))
         values = ", ".join(f"{name}={value}" for name, value in asdict(job.config).items())
         say(f"device: {jax.devices()[0].device_kind}\nsettings: {values}\nfiles: {path}")
         yield folder
-
-
-def _tidy(path: Path) -> None:
-    with turn(path):
-        if not in_use(path):
-            (path / RUNNING).unlink(missing_ok=True)

@@ -13,11 +13,6 @@ else:
 
 
 class Method:
-    PDE: type[PDE]
-    Config: type[Config]
-    Data: type[Data]
-    Scales: type[Scales]
-    Trainer: type[Trainer]
     check_size: Callable[[Config, PDE], None]
     configure: Callable[..., Config]
     data_sets: Callable[[Config, bool], tuple[Data, Data]]
@@ -29,6 +24,11 @@ class Method:
     operator_for: Callable[..., Callable]
     pde_for: Callable[[Config], PDE]
     relative_errors: Callable[[Any, Any], Any]
+    PDE: type[PDE]
+    Config: type[Config]
+    Data: type[Data]
+    Scales: type[Scales]
+    Trainer: type[Trainer]
 
     def __init__(self, definitions: dict[str, Any]) -> None:
         self.__dict__ = definitions  # not a copy: a notebook may replace one between two runs

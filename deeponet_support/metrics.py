@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 from jax import Array
 
 from solvers import unit_grid
@@ -15,6 +16,8 @@ from .console import say, warn
 from .method import Config, Data, Method
 from .problems import Model, Scale, network, restated, unit_box
 from .training_range import selected
+
+TRAINING_SAMPLE = 100  # functions on which a training error is taken
 
 
 def cell(config: Config) -> str:
@@ -79,27 +82,17 @@ def score(method: Method, predict: Callable, model: Model, units: tuple, test: D
         say_left_out(each)
         found = each.mean(axis=1).compressed()
     example = selected(test, slice(1))._replace(points=points[0] if points.ndim == 3 else points)
-    return {
-        "parameters": sum(x.size for x in jax.tree.leaves(model)),
-        "device": jax.devices()[0].device_kind,
-        "score": "residual" if values is None else "relative L2 error",
-        "error_mean": float(found.mean()),
-        "error_std": float(found.std()),
-        "inference_ms": inference_ms(predict, example.inputs, example.points),
-        "errors": found.tolist(),
-        "example": example,  # to `draw`
-    }
+    result: dict[str, Any] = {"score": "residual" if values is None else "relative L2 error"}
+    result |= dict(error_mean=found.mean(), error_std=found.std(), errors=found.tolist())
+    result |= dict(parameters=optax.tree.size(model), device=jax.devices()[0].device_kind)
+    return result | dict(inference_ms=inference_ms(predict, *example[:2]), example=example)
 
 
-def mean_solution(known: Data, wanted: Sequence[Data]) -> list[np.ndarray]:
+def mean_solution(known: Data, wanted: Data) -> np.ndarray:
     """The mean of the known solutions: at each point, if they share their points."""
-
-    def guess(data: Data) -> np.ndarray:
-        shared = known.points.ndim == 2 and np.array_equal(known.points, data.points)
-        axes = 0 if shared and len(known.values) > 1 else (0, 1)
-        return np.broadcast_to(known.values.mean(axis=axes, dtype=float), data.values.shape)
-
-    return list(map(guess, wanted))
+    shared = known.points.ndim == 2 and np.array_equal(known.points, wanted.points)
+    axes = 0 if shared and len(known.values) > 1 else (0, 1)
+    return np.broadcast_to(known.values.mean(axis=axes, dtype=float), wanted.values.shape)
 
 
 def least_squares(train: Data, wanted: Sequence[Data], standardise: Callable) -> list[np.ndarray]:
@@ -138,30 +131,24 @@ def least_squares(train: Data, wanted: Sequence[Data], standardise: Callable) ->
     return np.split(every, np.cumsum([len(data.inputs) for data in wanted])[:-1])
 
 
-def some_training(train: Data) -> Data:
-    """The functions on which a training error is taken."""
-    return selected(train, slice(min(100, len(train.values))))
-
-
 def baselines(method: Method, model: Model, train: Data, test: Data) -> dict[str, Any]:
     """Their errors; and by channel, their test, centred and training errors."""
     if test.values is None or not len(test.values):
         return {}
     known = test if train.values is None else train
-    wanted = test, some_training(known)
-    guesses = {"mean solution": mean_solution(known, wanted)}
+    wanted = test, selected(known, slice(min(TRAINING_SAMPLE, len(known.values))))
+    guesses = {"mean solution": [mean_solution(known, each) for each in wanted]}
     try:
         if known is train:
             guesses["least squares"] = least_squares(train, wanted, model.a_scale.standardise)
     except (MemoryError, np.linalg.LinAlgError) as failure:
         warn(f"least squares is left out: {failure!r}")
     found: dict[str, Any] = {"yardsticks": {}}
-    for name, guess in guesses.items():
-        if guess:
-            error, centred = by_channel(method, model.u_scale, guess[0], test.values)
-            training, _ = by_channel(method, model.u_scale, guess[1], wanted[1].values)
-            found["yardsticks"][name] = np.array([error, centred, training]).tolist()
-            found[name.replace(" ", "_") + "_error"] = float(np.nanmean(error))
+    for name, guess in filter(lambda item: item[1], guesses.items()):
+        error, centred = by_channel(method, model.u_scale, guess[0], test.values)
+        training, _ = by_channel(method, model.u_scale, guess[1], wanted[1].values)
+        found["yardsticks"][name] = np.array([error, centred, training]).tolist()
+        found[name.replace(" ", "_") + "_error"] = float(np.nanmean(error))
     return found
 
 
@@ -169,10 +156,8 @@ def warn_if_useless(result: dict[str, Any], config: Config) -> None:
     error, trivial = result["error_mean"], result.get("mean_solution_error")
     if trivial is not None and not error <= trivial:
         physics = "" if config.loss == "data" else ", and check the conditions and output_scale"
-        warn(
-            f"seed {result['seed']} scores {error:.2g}, worse than the mean solution's "
-            f"{trivial:.2g}: try more --steps or a lower --learning-rate{physics}"
-        )
+        fault = f"seed {result['seed']} scores {error:.2g}, worse than the mean solution's"
+        warn(f"{fault} {trivial:.2g}: try more --steps or a lower --learning-rate{physics}")
 
 
 def report(config: Config, result: dict[str, Any]) -> str:
@@ -190,10 +175,8 @@ def report(config: Config, result: dict[str, Any]) -> str:
     median = np.median([error for entry in runs for error in entry["errors"]])
     if result["error_mean"] > 2 * median:
         lines.append(f"  a few functions decide the mean; the median is {median:.2e}")
-    lines.append(
-        f"  time (Table 5)                   training {result['train_seconds']:.0f} s, "
-        f"inference {result['inference_ms']:.1f} ms"
-    )
+    times = f"training {result['train_seconds']:.0f} s, inference {result['inference_ms']:.1f} ms"
+    lines.append(f"  time (Table 5)                   {times}")
     if "least_squares_error" in result:
         lines.append(f"  linear least squares, no network {result['least_squares_error']:.2e}")
     return "\n".join(lines)

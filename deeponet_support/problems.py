@@ -1,7 +1,4 @@
-"""A problem and a model in physical units, and how they are restated for the main file.
-
-That file knows a `PDE` on the unit box, whose numbers are near 1.
-"""
+"""A problem and a model in physical units, restated for the main file on the unit box."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -54,6 +51,10 @@ class Problem:
         object.__setattr__(self, "sensors", sensors[:, None] if sensors.ndim == 1 else sensors)
         object.__setattr__(self, "box", np.asarray(self.box))
 
+    @property
+    def sizes(self) -> tuple[int, int, int]:  # m, c_a and d
+        return len(self.sensors), self.input_channels, self.box.shape[1]
+
 
 class Task(NamedTuple):
     problem: Problem
@@ -83,9 +84,6 @@ class Scale(NamedTuple):
 
     def restore(self, x: Any) -> Any:
         return x * np.array(self.size) + np.array(self.shift)
-
-
-AS_IT_IS = Scale((0.0,), (1.0,))
 
 
 def unit_box(points: np.ndarray) -> Scale:
@@ -135,7 +133,7 @@ class Model:
     x_scale: Scale = field(metadata={"static": True})
     u_scale: Scale = field(metadata={"static": True})
     head: Callable = field(metadata={"static": True})  # the `one_head` that it trained with
-    training_range: Any = field(default=None, metadata={"static": True})
+    training_range: Any = field(metadata={"static": True})
     moved: Any = field(default=None, metadata={"static": True})  # by `with_sensors`
 
     @property
@@ -151,7 +149,8 @@ class Model:
     @property
     def outer_scales(self) -> tuple[Scale, Scale, Scale]:
         """From physical units to the numbers that the main file is handed."""
-        return (AS_IT_IS,) * 3 if self.is_benchmark else (self.a_scale, self.x_scale, self.u_scale)
+        same = Scale((0.0,), (1.0,))
+        return (same,) * 3 if self.is_benchmark else (self.a_scale, self.x_scale, self.u_scale)
 
 
 def of_one_point(u: Field, d: int) -> Field:
@@ -165,8 +164,7 @@ def of_one_point(u: Field, d: int) -> Field:
 
 
 def in_units(model: Model, u: Field) -> Field:
-    _, x_scale, u_scale = model.outer_scales
-    d = model.problem.box.shape[1]
+    (_, x_scale, u_scale), d = model.outer_scales, model.problem.box.shape[1]
     return of_one_point(lambda point: u_scale.restore(u(x_scale.standardise(point))), d)
 
 
@@ -205,12 +203,10 @@ def standardised(model: Model, data: Data) -> Data:
     def scaled(scale: Scale, x: np.ndarray | None) -> Array | None:
         if x is None:
             return None
-        result = np.empty(x.shape, model.dtype)
-        for i, row in enumerate(x):  # one at a time, to spare memory
-            result[i] = scale.standardise(row)
-        return jax.device_put(result)
+        rows = map(scale.standardise, x)  # one at a time, to spare memory
+        return jax.device_put(np.fromiter(rows, (model.dtype, x.shape[1:]), len(x)))
 
-    return data._make(map(scaled, model.outer_scales, data))
+    return type(data)(*map(scaled, model.outer_scales, data))
 
 
 def network(method: Method, model: Model, a: Array) -> Field:
@@ -219,11 +215,6 @@ def network(method: Method, model: Model, a: Array) -> Field:
     if model.moved:
         options = {"head": model.moved.weighted(model.head), "quadrature": model.moved.quadrature}
     return method.operator_for(model.config, *restated(method, model), **options)(model.params, a)
-
-
-def solution(method: Method, model: Model, a: Array) -> Field:
-    """The same in physical units."""
-    return in_units(model, network(method, model, model.outer_scales[0].standardise(a)))
 
 
 def at_points(method: Method, model: Model, a: Array, x: Array) -> Array:
@@ -245,15 +236,10 @@ def wave(problem: Problem, k: Array, phase: Array) -> Field:
 
 
 def typical_sizes(problem: Problem, inputs: np.ndarray, physics: bool) -> dict[str, list[float]]:
-    """The root mean square of each term, and of `constrain`, when u is a random wave.
-
-    Terms in different units cannot be added, so a `unit_free` problem is divided by these.
-    """
+    """The root mean square of each term, and of `constrain`, when u is a random wave."""
     terms: dict[str, Any] = {"residual": problem.residual, **problem.conditions} if physics else {}
     if constrain := problem.constrain:
         terms["constrain"] = lambda u, a, point: constrain(u(point), a, point)
-    if not terms:
-        return {}
 
     def sample(a: Array, point: Array, k: Array, phase: Array) -> dict[str, Array]:
         u = wave(problem, k, phase)

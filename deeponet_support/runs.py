@@ -14,11 +14,11 @@ import numpy as np
 from solvers import InputError
 
 from . import checkpoints, fingerprints, metrics, problems, sanity_checks, training_range
-from .checkpoints import HISTORY, OPTIMIZER, Saved, named, nested_tuples
+from .checkpoints import GO_ON, HISTORY, OPTIMIZER, Saved, named, nested_tuples
 from .console import say, warn
 from .method import Config, Data, Method, Trainer
 from .problems import Model, Scale, Task
-from .sensors import with_sensors
+from .sensors import for_testing
 from .validation import adopted, inherited_config, inherited_problem, look_like_parameters
 
 
@@ -47,14 +47,10 @@ class Job:
         params = self.model.params or self.method.init_params(self.config, pde, seed, *channels)
         return replace(self.model, params=params)
 
-    def for_testing(self, model: Model) -> Model:
-        sensors = model.problem.test_sensors
-        return model if sensors is None else with_sensors(model, sensors)
-
     @cached_property
     def test(self) -> Data:
         """The test functions, less any that the model trains on."""
-        model, test = self.for_testing(self.model), self.task.test
+        model, test = for_testing(self.model), self.task.test
         seen = training_range.trained_on(model, test.inputs)
         if seen.any():
             warn(f"{seen.sum()} of {len(seen)} test functions are trained on, and so not scored")
@@ -64,14 +60,9 @@ class Job:
 
     @cached_property
     def baselines(self) -> dict[str, Any]:
-        test, moved = self.test, self.for_testing(self.model).moved
+        test, moved = self.test, for_testing(self.model).moved
         test = test._replace(inputs=moved.at_old_sensors(test.inputs)) if moved else test
         return metrics.baselines(self.method, self.model, self.task.train, test)
-
-    @cached_property
-    def start_digest(self) -> str | None:
-        weights = b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(self.start))
-        return hashlib.sha256(weights).hexdigest()[:8] if self.start else None
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -81,42 +72,39 @@ class Job:
         if self.config.loss != "data":
             names += " residual conditions weights unit_free output_scale output_offset"
         code = [getattr(problem, name) for name in names.split() if own]
-        return {
-            "start": self.start_digest,
-            "code": fingerprints.of_code(self.method, *code),
-            "task": fingerprints.of_task(self.task) if own else {},
-            "inputs_are": problem.inputs_are,
-            "sizes": self.sizes,
-            "units": self.units,
-        }
+        found: dict[str, Any] = {"code": fingerprints.of_code(self.method, *code)}
+        found["task"] = fingerprints.of_task(self.task) if own else {}
+        weights = b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(self.start))
+        found["start"] = hashlib.sha256(weights).hexdigest()[:8] if self.start else None
+        return found | dict(inputs_are=problem.inputs_are, sizes=self.sizes, units=self.units)
 
-    def default_folder(self) -> Path:
-        """A reader who edits a line, or a problem of their own, gets a new run."""
+    @property
+    def name(self) -> str:
+        """Of its folder by default. A reader who edits a line, or a problem, gets a new one."""
         sizes = [f"{number:.5g}" for numbers in self.sizes.values() for number in numbers]
         facts = self.config, sizes, *map(self.identity.get, ("start", "code", "inputs_are"))
-        digest = hashlib.sha256(repr(facts).encode())
-        return Path("runs") / f"{metrics.cell(self.config)}-{digest.hexdigest()[:8]}"
+        return f"{metrics.cell(self.config)}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:8]}"
 
     def check_same(self, path: Path, saved: dict[str, Any], finished: bool = True) -> None:
         """Refuse the record of another run."""
         found = asdict(checkpoints.config_in(path, saved, type(self.config)))
         found["start"], ours = saved.get("start"), self.identity
-        wanted = asdict(self.config) | {"start": self.start_digest}
+        wanted = asdict(self.config) | {"start": ours["start"]}
         if saved.get("task") and ours["task"]:
             del wanted["pde"]
         changes = [f"{k} {found[k]}, not {x}" for k, x in wanted.items() if found[k] != x]
         if other := fingerprints.differences(saved.get("task", {}), ours["task"]):
             changes.append(f"the task has other {', '.join(other)}")
-        was, now = (each.get("inputs_are") for each in (saved, ours))
-        if (was == "parameters" and now != was) or (now == "parameters" and saved["format"] > 3 and was != now):
-            changes.append(f"its inputs are {was or 'a field'}")
+        declared = {saved.get("inputs_are", ours["inputs_are"]), ours["inputs_are"]}
+        if "parameters" in declared and len(declared) > 1:
+            changes.append(f"its inputs are {saved['inputs_are'] or 'a field'}")
         if edited := fingerprints.differences(saved.get("sizes", {}), self.sizes):
             changes.append(f"the problem was edited: {', '.join(edited)}")
         earlier = saved["format"] < 4 or (saved["format"] == 4 and not finished)  # code unknown
         if not changes and not earlier and saved.get("code") != ours["code"]:
             changes.append("the code has since been edited or upgraded")
         if changes:
-            advice = "change --out" if finished else "change --out, or go on from it with --start"
+            advice = "change --out" if finished else GO_ON
             raise InputError(f"{path} holds another run ({'; '.join(changes)}): {advice}")
 
     def resumable(self, path: Path | None, seed: int) -> Saved | None:
@@ -125,12 +113,12 @@ class Job:
             return None
         saved = checkpoints.read(path, type(self.config))
         if not saved.finished and saved.meta["config"].get("optimizer") == "gauss-newton":
-            raise saved.cannot_resume("stopped under Gauss-Newton, which is no longer an optimiser")
+            raise InputError(f"{path} stopped under gauss-newton, which is gone: {GO_ON}")
         self.check_same(path, saved.meta, saved.finished)
         if saved.meta["seed"] != seed:
             raise InputError(f"{path} holds seed {saved.meta['seed']}, not {seed}: change --out")
-        model = replace(self.following(saved.meta).model, params=saved.params())
         if saved.meta["format"] < checkpoints.FORMAT:
+            model = replace(self.following(saved.meta).model, params=saved.params())
             saved.check_outputs(self.predict, model)
         return saved
 
@@ -138,22 +126,22 @@ class Job:
         """This job with the name, scales and units that a checkpoint of it has."""
         a, x, u = (Scale(*each) for each in nested_tuples(saved["scales"]))
         name, units, was = saved["config"]["pde"], nested_tuples(saved.get("units", [])), self.model
-        if (name, a, x, u, units) == (was.config.pde, was.a_scale, was.x_scale, was.u_scale, self.units):
+        same_scales = (a, x, u) == (was.a_scale, was.x_scale, was.u_scale)
+        if same_scales and (name, units) == (was.config.pde, self.units):
             return self
         model = replace(was, config=replace(self.config, pde=name), a_scale=a, x_scale=x, u_scale=u)
         seen = training_range.gained(model, self.task.train, self.start, was.training_range.notes)
         return replace(self, model=replace(model, training_range=seen), units=units)
 
     def run(self, seed: int, path: Path | None, every: int) -> tuple[Model, dict[str, Any]]:
-        saved, problem, inputs = self.resumable(path, seed), self.model.problem, self.task.train.inputs
+        saved, problem = self.resumable(path, seed), self.model.problem
         job = self.following(saved.meta) if saved else self
         settled = saved or self.start or problem.inputs_are or job.model.is_benchmark
         settled = settled or np.ndim(job.model.a_scale.size) > 1
-        if not settled and look_like_parameters(inputs, problem.sensors):
+        if not settled and look_like_parameters(self.task.train.inputs, problem.sensors):
             raise InputError(
-                "the readings differ so much that they may be parameters in different units. "
-                "If so, give inputs_are='parameters' or --inputs-are parameters, and each gets a "
-                "scale of its own. If they are samples of one quantity, say 'field' instead"
+                "one scale would hide some readings. If they are in different units, give "
+                "inputs_are='parameters' or --inputs-are parameters; if not, say 'field'"
             )
         if not saved and not len(job.test.inputs):
             raise InputError("every test function is also trained on: hold out others")
@@ -172,7 +160,7 @@ class Job:
         return model, result | {"history": history}
 
     def score(self, model: Model) -> dict[str, Any]:
-        model = self.for_testing(model)
+        model = for_testing(model)
         predict = partial(training_range.for_each_function, self.predict, model, extrapolate=True)
         return metrics.score(self.method, predict, model, self.units, self.test)
 
@@ -181,11 +169,11 @@ class Job:
         every: int,
     ) -> Model:  # fmt: skip
         """Follow the main file's loop. The times go into `record`, the losses into `history`."""
-        state, steps = self.trainer.first_state(model.params), self.config.steps
+        state, done = self.trainer.first_state(model.params), saved.step if saved else 0
         if saved:
-            state = state._replace(opt_state=saved.opt_state(state.opt_state))
-            state = state._replace(step=state.step + saved.step)
-        data, done = problems.standardised(model, self.task.train), int(state.step)
+            opt_state = saved.opt_state(state.opt_state)
+            state = state._replace(opt_state=opt_state, step=state.step + done)
+        data, steps = problems.standardised(model, self.task.train), self.config.steps
         chunk = max(n for n in range(1, 101) if every % n == 0)
         say(f"seed {record['seed']}: compiling")
         clock = perf_counter()
@@ -199,6 +187,8 @@ class Job:
                 if name not in history:
                     history[name] = np.zeros(steps, np.float32)
                 history[name][before:done] = values
+            if not all(np.isfinite(x).all() for x in jax.device_get(jax.tree.leaves(model))):
+                raise FloatingPointError(f"the gradient is not finite at step {done}")
             if path and (done // every > before // every or done == steps):
                 arrays = named(state.opt_state, OPTIMIZER) | named(history, HISTORY)
                 arrays["state/step"] = np.int32(done)
@@ -235,11 +225,12 @@ def plan(
         scales = start.a_scale, start.x_scale, start.u_scale
     if not any(scales[2].size):
         raise InputError("the values never vary, so there is nothing to learn")
-    model = Model(start.params if start else {}, config, problem, *scales, method.one_head)
+    model = Model(start.params if start else {}, config, problem, *scales, method.one_head, None)
     model = replace(model, training_range=training_range.gained(model, task.train, start, notes))
     if own and problem.sanity_checks:
         sanity_checks.check(method, model, task.train.inputs)
     sizes = problems.typical_sizes(problem, task.train.inputs, physics) if own else {}
+    # Terms in different units cannot be added, so those of a `unit_free` problem are divided.
     divided = [name for name in sizes if name != "constrain" and problem.unit_free]
     units = tuple((name, tuple(size or 1.0 for size in sizes[name])) for name in divided)
     return Job(method, predict, model, task._replace(problem=problem), start, sizes, units)

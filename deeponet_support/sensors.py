@@ -23,10 +23,7 @@ SITES = 1024  # at most, where the two sets' densities are compared
 
 
 def input_at(a: Array, sensors: ArrayLike, position: Array) -> Array:
-    """Readings (m, c_a) at `sensors`, interpolated linearly at a physical position: (c_a,).
-
-    The sensors may be uneven or scattered, and in any order.
-    """
+    """Readings (m, c_a) at any `sensors`, interpolated linearly at a physical position: (c_a,)."""
     places = np.reshape(np.asarray(sensors, float), (len(np.asarray(sensors)), -1))
     a, position, d_s = jnp.asarray(a), jnp.atleast_1d(jnp.asarray(position)), places.shape[1]
     if position.shape != (d_s,) or len(a) != len(places):
@@ -73,20 +70,8 @@ def _farthest(these: np.ndarray, those: np.ndarray, norm: float = 2) -> float:
     return KDTree(those).query(these, p=norm)[0].max()
 
 
-def _check_cover(old: np.ndarray, new: np.ndarray) -> None:
-    gaps, _ = KDTree(old).query(old, k=[2], p=np.inf)
-    reach = max(REACH, np.max(gaps, where=np.isfinite(gaps), initial=0)) * (1 - 1e-9)
-    if _farthest(new, old, np.inf) > reach:
-        raise InputError(f"some of these sensors lie far outside those of training: {REMEDY}")
-    if _farthest(old, new, np.inf) > reach:
-        raise InputError(f"these sensors leave a part of the input function unread: {REMEDY}")
-
-
 def quadrature(old: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """A softmax counts tokens, so it would favour wherever the new sensors stand closer.
-
-    These weights make the two sets equally dense, once both are blurred.
-    """
+    """A softmax counts tokens. These weights make the two sets equally dense, once blurred."""
     sites = old[np.sort(np.random.RandomState(0).permutation(len(old))[:SITES])]
     blur = 3 * max(_farthest(old, new), _farthest(new, sites)) + 1e-6
 
@@ -122,8 +107,12 @@ def with_sensors(model: Model, sensors: ArrayLike, extrapolate: bool = False) ->
         raise InputError("each of this model's sensors has a scale of its own, so none can move")
     sensors = as_array("sensors", sensors, "m", problem.sensors.shape[1])
     old, new = map(unit_box(problem.sensors).standardise, (problem.sensors, sensors))
-    if not extrapolate:
-        _check_cover(old, new)
+    gaps, _ = KDTree(old).query(old, k=[2], p=np.inf)
+    reach = max(REACH, np.max(gaps, where=np.isfinite(gaps), initial=0)) * (1 - 1e-9)
+    if not extrapolate and _farthest(new, old, np.inf) > reach:
+        raise InputError(f"some of these sensors lie far outside those of training: {REMEDY}")
+    if not extrapolate and _farthest(old, new, np.inf) > reach:
+        raise InputError(f"these sensors leave a part of the input function unread: {REMEDY}")
     includes_old = bool(_farthest(old, new) < 1e-7)
     moved = Moved(problem, quadrature(old, new), *interpolation(old, new), includes_old)
 
@@ -133,3 +122,8 @@ def with_sensors(model: Model, sensors: ArrayLike, extrapolate: bool = False) ->
     own_code = {name: as_written(getattr(problem, name)) for name in ("residual", "constrain")}
     own_code["conditions"] = {name: as_written(each) for name, each in problem.conditions.items()}
     return replace(model, problem=replace(problem, sensors=sensors, **own_code), moved=moved)
+
+
+def for_testing(model: Model) -> Model:
+    sensors = model.problem.test_sensors
+    return model if sensors is None else with_sensors(model, sensors)

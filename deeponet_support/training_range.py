@@ -1,54 +1,46 @@
 """What a model has seen. It is never scored on that, nor asked about what lies far beyond it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.spatial import KDTree
 
 from solvers import InputError
 
-from .method import Data
-from .problems import Model, Scale
+from .problems import Model, Problem, Scale
 from .validation import arrays
 
 COPY = 1e-5  # of a function's size: two that are this close differ only in how they were saved
 FLOAT32 = 2.0**-23  # of a reading: twice the most that rounding to float32 can move it
-LARGER = 4  # readings may span this many times the range of those in training
+WIDER = 1.5  # times the range in training, by which an input may lie outside it
 SLACK = 0.25  # in standard deviations: a function's mean and size may always differ this much
 MARGIN = 0.02  # of the box's side, by which a point may always lie beyond those of training
 REMEDY = "check the units, or give extrapolate=True or --extrapolate"
 CANNOT_TELL = "cannot tell if these functions were trained on, so their error is no test error"
-Rows = TypeVar("Rows", bound=Any)  # `Data`, or another named tuple with its three fields
 
 
 @dataclass(frozen=True, eq=False)
 class TrainingRange:
+    points: np.ndarray  # (2, d): the corners of where it answers
     readings: np.ndarray  # (2, c_a): the lowest and the highest in training, standardised
     means_and_sizes: np.ndarray  # (2, 2, c_a): likewise, of whole functions; NaN if not known
     sketches: np.ndarray  # (N, 5): enough of each training function to know it again
-    whole: bool  # whether those are all the functions that it has ever trained on
-    notes: Mapping[str, Any] = field(default_factory=dict)  # the caller's, such as column names
-    points: np.ndarray | None = None  # (2, d): the corners of where it answers
+    whole_history: bool  # whether those are all the functions that it has ever trained on
+    notes: Mapping[str, Any]  # the caller's, such as column names
 
 
-def unknown(channels: int) -> TrainingRange:
+def unknown(problem: Problem) -> TrainingRange:
     """For a model that kept no record. Few readings lie 25 standard deviations out."""
-    readings = np.outer([-25.0, 25.0], np.ones(channels))
-    return TrainingRange(readings, np.full((2, 2, channels), np.nan), np.zeros((0, 5)), whole=False)
-
-
-def of(model: Model) -> TrainingRange:
-    return model.training_range or unknown(model.problem.input_channels)
+    readings = np.outer([-25.0, 25.0], np.ones(problem.input_channels))
+    usual = np.full((2, *readings.shape), np.nan)
+    return TrainingRange(reach(problem.box), readings, usual, np.zeros((0, 5)), False, {})
 
 
 def sketch(a_scale: Scale, inputs: np.ndarray) -> np.ndarray:  # (N, m, c_a) -> (N, 5)
-    """Four random projections of each function, then how near a copy's would lie.
-
-    The projections keep the root-mean-square distance between two standardised functions.
-    """
-    count = inputs[0].size
+    """Four random projections of each function, then how near a copy's would lie."""
+    count = inputs[0].size  # these directions keep the root-mean-square distance between functions
     directions = np.random.RandomState(0).normal(size=(count, 4)) / (4 * count) ** 0.5
 
     def of_function(a: np.ndarray) -> list[float]:
@@ -62,16 +54,12 @@ def sketch(a_scale: Scale, inputs: np.ndarray) -> np.ndarray:  # (N, m, c_a) -> 
         return np.array([of_function(a) for a in inputs])
 
 
-def means_and_sizes(
-    a_scale: Scale, inputs: np.ndarray, weights: np.ndarray | None = None
-) -> np.ndarray:  # (N, m, c_a) -> (N, 2, c_a)
+def means_and_sizes(model: Model, inputs: np.ndarray) -> np.ndarray:  # (N, m, c_a) -> (N, 2, c_a)
     """The mean and the root mean square of each standardised function."""
-
-    def of_function(a: np.ndarray) -> list[np.ndarray]:
-        mean, square = (np.average(x, axis=0, weights=weights) for x in (a, a**2))
-        return [mean, square**0.5]
-
-    return np.array([of_function(a_scale.standardise(a)) for a in inputs])
+    weights = model.moved and model.moved.quadrature
+    functions = map(model.a_scale.standardise, inputs)
+    found = np.array([[np.average(x, 0, weights) for x in (a, a**2)] for a in functions])
+    return found ** [[1], [0.5]]
 
 
 def reach(box: np.ndarray, points: np.ndarray | None = None) -> np.ndarray:
@@ -85,28 +73,23 @@ def reach(box: np.ndarray, points: np.ndarray | None = None) -> np.ndarray:
     return ordered[[0, -1]] + [-gap, gap]
 
 
-def points_of(model: Model) -> np.ndarray:
-    return reach(model.problem.box) if of(model).points is None else np.array(of(model).points)
-
-
-def gained(model: Model, train: Data, start: Model | None, notes: Mapping | None) -> TrainingRange:
+def gained(model: Model, train: Any, start: Model | None, notes: Mapping | None) -> TrainingRange:
     """That of a model which trains on these data, after all that `start` did."""
 
     def extremes(x: np.ndarray) -> np.ndarray:
         return np.array([x.min(axis=0), x.max(axis=0)], float)
 
-    a_scale, inputs = model.a_scale, train.inputs
-    readings = a_scale.standardise(extremes(inputs)).reshape(-1, inputs.shape[2])
-    usual, sketches, whole = means_and_sizes(a_scale, inputs), sketch(a_scale, inputs), True
+    readings = model.a_scale.standardise(extremes(train.inputs)).reshape(-1, train.inputs.shape[2])
     points = reach(model.problem.box, train.points if model.config.loss == "data" else None)
-    if start:
-        before = of(start)
-        readings = np.vstack([readings, before.readings])
-        usual = np.vstack([usual, before.means_and_sizes])
+    ranges, whole = [points, readings, means_and_sizes(model, train.inputs)], True
+    sketches = sketch(model.a_scale, train.inputs)
+    if before := start and start.training_range:
+        earlier = before.points, before.readings, before.means_and_sizes
+        ranges = [np.vstack(pair) for pair in zip(ranges, earlier, strict=True)]
         sketches = np.unique(np.vstack([sketches, before.sketches]), axis=0)
-        points = extremes(np.vstack([points, points_of(start)]))
-        whole, notes = before.whole, notes or before.notes
-    return TrainingRange(extremes(readings), extremes(usual), sketches, whole, notes or {}, points)
+        whole, notes = before.whole_history, notes or before.notes
+    points, readings, usual = map(extremes, ranges)
+    return TrainingRange(points, readings, usual, sketches, whole, notes or {})
 
 
 def among(sketches: np.ndarray, known: np.ndarray) -> np.ndarray:
@@ -121,62 +104,42 @@ def among(sketches: np.ndarray, known: np.ndarray) -> np.ndarray:
 def trained_on(model: Model, inputs: np.ndarray) -> np.ndarray:
     """For readings at other sensors, this is sure only if those include all of the old ones."""
     inputs = model.moved.at_old_sensors(inputs) if model.moved else inputs
-    return among(sketch(model.a_scale, inputs), of(model).sketches)
+    return among(sketch(model.a_scale, inputs), model.training_range.sketches)
 
 
-def selected(data: Rows, index: slice | np.ndarray) -> Rows:
+def selected(data: Any, index: slice | np.ndarray) -> Any:
     """Some of the functions, with their points and values."""
-    own_points = np.ndim(data.points) == 3
-    return data._replace(
-        inputs=data.inputs[index],
-        points=data.points[index] if own_points else data.points,
-        values=None if data.values is None else data.values[index],
-    )
+    points = data.points[index] if np.ndim(data.points) == 3 else data.points
+    values = None if data.values is None else data.values[index]
+    return data._replace(inputs=data.inputs[index], points=points, values=values)
+
+
+def _check(name: str, found: Any, known: Any, margin: Any, scale: Scale) -> None:
+    """Refuse what lies more than `margin`, (below, above), outside the `known` range."""
+    outside = (found < known[0] - margin[0]) | (found > known[1] + margin[1])
+    for place in map(tuple, np.argwhere(outside)):
+        sizes = (np.round(scale.restore(x + 0 * found) / scale.size, 6) for x in (found, *known))
+        given, low, high = (f"{(x * scale.size)[place] + 0:g}" for x in sizes)  # 1e-17 reads as 0
+        span = f"only {low}" if low == high else f"{low} to {high}"
+        raise InputError(f"{name} {given} (axis {place[-1]}), but training had {span}: {REMEDY}")
 
 
 def check_range(model: Model, inputs: np.ndarray, points: np.ndarray) -> None:
-    (low, high), x = points_of(model), points.reshape(-1, points.shape[-1])
-    for extreme in x.min(axis=0), x.max(axis=0):
-        for i in np.flatnonzero((extreme < low) | (extreme > high)):
-            raise InputError(
-                f"a point is at {extreme[i]:g} (coordinate {i}), but training reached only from "
-                f"{low[i]:g} to {high[i]:g}: {REMEDY}"
-            )
+    seen, a_scale, x = model.training_range, model.a_scale, points.reshape(-1, points.shape[-1])
+    corners = model.x_scale.standardise(np.array([x.min(axis=0), x.max(axis=0)]))
+    _check("a point is at", corners, model.x_scale.standardise(seen.points), (0, 0), model.x_scale)
 
-    low, high = of(model).readings
-    rounding = 1e-6 * np.abs(model.a_scale.standardise(0.0))
-    margin = (LARGER - 1) / 2 * (high - low) + rounding
-    for extreme in inputs.min(axis=0), inputs.max(axis=0):
-        scaled = model.a_scale.standardise(extreme)
-        for i, channel in np.argwhere((scaled < low - margin) | (scaled > high + margin)):
-            raise InputError(
-                f"a reading of {extreme[i, channel]:g} (sensor {i}, channel {channel}) is far "
-                f"beyond those of training: {REMEDY}"
-            )
-    if np.ndim(model.a_scale.size) == 1:  # a row of parameters is no function, and has no size
-        _check_means_and_sizes(model, inputs)
-
-
-def _check_means_and_sizes(model: Model, inputs: np.ndarray) -> None:
-    """Readings that are each in range can still make a function unlike any in training."""
-    low, high = of(model).means_and_sizes
-    shift, size = map(np.array, model.a_scale)
-    slack = SLACK + 1e-6 * np.abs(shift / size)
-    above = np.maximum((LARGER - 1) / 2 * (high - low), slack)
-    below = np.array([above[0], np.maximum((high - low)[1] / 2, slack)])  # sizes end at 0
-    found = means_and_sizes(model.a_scale, inputs, model.moved and model.moved.quadrature)
-    for i, which, channel in np.argwhere((found < low - below) | (found > high + above)):
-        name, origin = ("size", 0) if which else ("mean", shift[channel])
-        # Rounded to a millionth of the channel's spread, so that a mean of 1e-17 reads as 0.
-        given, least, most = (
-            f"{np.round(x[which, channel] + origin / size[channel], 6) * size[channel] + 0:.6g}"
-            for x in (found[i], low, high)
-        )
-        known = f"only the one {name}, {least}" if least == most else f"{least} to {most}"
-        raise InputError(
-            f"input function {i} has a {name} of {given} (channel {channel}), but training had "
-            f"{known}: {REMEDY}"
-        )
+    rounding = 1e-6 * np.abs(a_scale.standardise(0.0))
+    readings = a_scale.standardise(np.array([inputs.min(axis=0), inputs.max(axis=0)]))
+    margin = WIDER * np.ptp(seen.readings, axis=0) + rounding
+    _check("a reading is", readings, seen.readings, (margin, margin), a_scale)
+    if np.ndim(a_scale.size) == 1:  # a row of parameters is no function, and has no size
+        means, sizes = means_and_sizes(model, inputs).swapaxes(0, 1)
+        of_means, of_sizes = seen.means_and_sizes.swapaxes(0, 1)
+        margin = np.maximum(WIDER * np.ptp(of_means, axis=0), SLACK + rounding)
+        _check("a function has a mean of", means, of_means, (margin, margin), a_scale)
+        margin = np.maximum([[0.5], [WIDER]] * np.ptp(of_sizes, axis=0), SLACK + rounding)
+        _check("a function has a size of", sizes, of_sizes, margin, a_scale._replace(shift=(0,)))
 
 
 def for_each_function(

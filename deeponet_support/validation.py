@@ -1,19 +1,18 @@
 """Checks of a user's arrays, problem and settings, which come before the work."""
 
-import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from hashlib import sha256
 from typing import Any
 
-import jax
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial import KDTree
 
 from solvers import InputError
 
-from .console import flag, warn
+from .console import warn
 from .method import Config
 from .problems import NETWORK, Model, Problem, Task, varies
 
@@ -110,7 +109,9 @@ def hides_readings(inputs: np.ndarray, sensors: np.ndarray) -> bool:
     noise &= noise.sum() >= 10 and (~hidden).sum() >= 3
     _, beyond = tree.query(2 * sensors[j] - sensors[i])
     at_a_node = ((2 * a[:, j] - a[:, beyond] - a[:, i]) ** 2).mean(axis=0) < spread[j] ** 2 / 2
-    adjacent = tree.query((sensors[i] + sensors[j]) / 2)[0] > abs(sensors[i] - sensors[j]).max(1) / 3
+    adjacent = (
+        tree.query((sensors[i] + sensors[j]) / 2)[0] > abs(sensors[i] - sensors[j]).max(1) / 3
+    )
     spike = np.ptp(np.quantile(a, [0.25, 0.75], axis=0), axis=0) < spread / 10  # in a few functions
     cliff = adjacent & hidden[i] & ~hidden[j] & (spread[j] > 3 * spread[i])
     return bool((cliff & ~together & ~at_a_node & ~noise[i] & ~spike[j]).any())
@@ -128,15 +129,6 @@ def described(problem: Problem) -> dict[str, Any]:
     return json.loads(json.dumps(facts, default=lambda x: x.tolist()))
 
 
-def name_of(task: Task) -> str:
-    """The `pde` of a task of your own, which follows its contents."""
-    facts = [described(task.problem), list(task.problem.conditions)]
-    digest = hashlib.sha256(json.dumps(facts).encode())
-    for array in jax.tree.leaves([task.train, task.test]):
-        digest.update(np.ascontiguousarray(array).data)
-    return "own-" + digest.hexdigest()[:8]
-
-
 def asked_for(config: Config) -> dict[str, Any]:
     """The settings that no preset filled in. In a plain `Config`, those off their defaults."""
     filled = vars(config)["from_preset"]
@@ -147,7 +139,7 @@ def asked_for(config: Config) -> dict[str, Any]:
 def _count(config: Config, name: str, available: int) -> int:
     count = asked_for(config).get(name, available)
     if count > available:
-        raise InputError(f"{flag(name)} is {count}, but the task has only {available}")
+        raise InputError(f"{name} is {count}, but the task has only {available}")
     return count
 
 
@@ -168,7 +160,7 @@ def adopted(config: Config, task: Task) -> tuple[Config, Task]:
         points = points[: len(values)] if points.ndim == 3 else points
     if problem.test_sensors is not None:
         problem = replace(problem, sensors=problem.test_sensors)
-    train, test = given._make((inputs[:count], points, values)), test._make(arrays(problem, *test))
+    train, test = type(given)(inputs[:count], points, values), type(test)(*arrays(problem, *test))
     if test.values is None and (config.loss == "data" or task.test.values is not None):
         raise InputError("the test data need points and values")
 
@@ -178,8 +170,11 @@ def adopted(config: Config, task: Task) -> tuple[Config, Task]:
             usual = np.median(sizes, axis=0)
             for i in np.flatnonzero(((sizes > 1e3 * usual) & (usual > 0)).any(axis=1))[:3]:
                 warn(f"the {name} of training function {i} are over 1000 times the usual size")
-    task = task._replace(train=train, test=test)
-    return replace(config, pde=name_of(task), train_functions=count), task
+    digest = sha256(json.dumps([described(task.problem), list(problem.conditions)]).encode())
+    for x in filter(lambda x: x is not None, [*train, *test]):
+        digest.update(np.ascontiguousarray(x).data)
+    config = replace(config, pde=f"own-{digest.hexdigest()[:8]}", train_functions=count)
+    return config, task._replace(train=train, test=test)
 
 
 def checked_seeds(seeds: Sequence[int], checkpoint_every: int) -> list[int]:
@@ -201,7 +196,7 @@ def inherited_config(config: Config, start: Model) -> Config:
         asked = architecture(config) | asked
     for name, value in kept.items():
         if asked.get(name, value) != value:
-            raise InputError(f"the model to start from has {flag(name)} {value}: leave that as is")
+            raise InputError(f"the model to start from has {name} {value}: leave that as is")
     return replace(config, **kept)
 
 

@@ -33,7 +33,9 @@ from deeponet_support.console import exit_status, say
 from solvers import InputError, one_lapack_thread
 
 
-def linearise(params: Any, mismatch: Callable, functions: Any, points: Array) -> tuple[Array, Array]:
+def linearise(
+    params: Any, mismatch: Callable, functions: Any, points: Array
+) -> tuple[Array, Array]:
     """r (n,) and J (n, weights) of `mismatch(params, function, point)`, with points (N, P, ...)."""
     w, unravel = ravel_pytree(params)
     n = points.shape[0] * points.shape[1]
@@ -82,38 +84,37 @@ def picked(mismatch: Callable, functions: Array, key: Array, count: int) -> Arra
     return points[jnp.arange(len(functions))[:, None], kept]
 
 
-def make_step(job: Any, functions: int, points: int, momentum: float, damping: float) -> Callable:
+def make_step(job: Any, momentum: float, damping: float) -> Callable:
     """A step on the loss of a planned run. A point is a random key, which each term reads."""
-    pde, _ = problems.restated(da.support.method, job.model, job.units)
-    weights = {name: job.config.condition_weight * pde.weights.get(name, 1) for name in pde.conditions}
-    physics = {"residual": pde.residual, **pde.conditions} if job.config.loss != "data" else {}
-    names = [*physics] if job.config.loss == "physics" else ["data", *physics]
-    u_size = job.model.u_scale.size[0] if job.model.is_benchmark else 1
+    config, (pde, scales) = job.config, problems.restated(da.support.method, job.model, job.units)
+    operator = da.operator_for(config, pde, scales, head=job.model.head)
+    functions, points = (64, 4) if config.loss == "data" else (32, 8)
+    counts = {} if config.loss == "physics" else {"data": points}
+    if config.loss != "data":
+        counts |= {"residual": points} | dict.fromkeys(pde.conditions, points // 4)
 
     def mismatch(name: str, data: da.Data, params: da.Params, i: Array, key: Array) -> Array:
         i = i % len(data.values) if name == "data" else i
-        model, a = replace(job.model, params=job.model.params | params), data.inputs[i]
-        u = problems.network(da.support.method, model, a)
+        u = operator(job.model.params | params, a := data.inputs[i])
         if name == "data":
             j = jax.random.randint(key, (1,), 0, data.values.shape[1])
             x = data.points[j] if data.points.ndim == 2 else data.points[i, j]
-            r = da.data_mismatches(u, x, data.values[i, j])["data"].ravel() / u_size
+            r = da.data_mismatches(u, x, data.values[i, j])[name] / scales.u_std
         else:
-            r = ravel_pytree(physics[name](u, a, jax.random.uniform(key, (len(pde.coordinates),))))[0]
+            x = jax.random.uniform(key, (1, len(pde.coordinates)))
+            r = da.physics_mismatches(u, a, pde.residual, pde.conditions, x, 1)[name]
         # Several channels make one row: summed with random signs, their squares add, on average.
         return jnp.sum(r * jax.random.rademacher(jax.random.fold_in(key, 1), r.shape))
 
     @jax.jit
     @jax.default_matmul_precision("highest")
     def step(params: da.Params, phi: da.Params, data: da.Data, key: Array, rate: float) -> tuple:
-        functions_key, *keys = jax.random.split(key, len(names) + 1)
+        functions_key, *keys = jax.random.split(key, len(counts) + 1)
         drawn, terms = jax.random.choice(functions_key, len(data.inputs), (functions,)), []
-        for name, term_key in zip(names, keys, strict=True):
-            term, count = partial(mismatch, name, data), max(1, points // (4 if name in weights else 1))
-            where = jax.random.split(term_key, (functions, count))
-            if name == "data":
-                where = picked(partial(term, params), drawn, term_key, count)
-            terms.append((weights.get(name, 1.0), term, drawn, where))
+        for (name, count), key in zip(counts.items(), keys, strict=True):
+            term, where = partial(mismatch, name, data), jax.random.split(key, (functions, count))
+            where = picked(partial(term, params), drawn, key, count) if name == "data" else where
+            terms.append((job.trainer.weights.get(name, 1), term, drawn, where))
         return gauss_newton_step(params, phi, terms, rate, momentum, damping)
 
     return step
@@ -124,12 +125,11 @@ def refine(
     model: da.Model, task: da.Task | None = None, steps: int = 1000, rate: float = 0.3,
     momentum: float = 0.95, damping: float | None = None,
 ) -> da.Model:  # fmt: skip
-    """The better of `model` and its refinement, on the validation set: a `task`'s test functions."""
+    """The better of `model` and its refinement, on the validation set, or a `task`'s test set."""
     job, on_data = da.support.plan(model.config, task, model), model.config.loss == "data"
     if not task:
         job = replace(job, task=job.task._replace(test=da.data_set(model.config.pde, 2, 200)))
-    batch = (64, 4) if on_data else (32, 8)
-    step = make_step(job, *batch, momentum, damping or (1e-5 if on_data else 1e-4))
+    step = make_step(job, momentum, damping or (1e-5 if on_data else 1e-4))
     data = problems.standardised(job.model, job.task.train)
 
     # For these, each row of J would cost a pass through every token.

@@ -25,7 +25,13 @@ from deeponet_support.training_range import for_each_function
 from solvers import InputError
 
 Probe = Callable[[da.Model, Array], da.Field]  # (model, a) -> a function of one point
-solution = partial(problems.solution, da.support.method)
+
+
+def solution(model: da.Model, a: Array) -> da.Field:
+    """u as a function of one point, in physical units."""
+    a_scale, _, _ = model.outer_scales
+    u = problems.network(da.support.method, model, a_scale.standardise(a))
+    return problems.in_units(model, u)
 
 
 @lru_cache(maxsize=8)  # a program that is dropped from here frees its memory

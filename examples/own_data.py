@@ -27,7 +27,7 @@ from readers.layouts import Functions, match_columns, read, sensor_order
 import deeponet_attention as da
 from deeponet_support import folders, metrics, problems, training_range, validation
 from deeponet_support.checkpoints import write_atomically, write_text
-from deeponet_support.console import exit_status, flag, say, warn
+from deeponet_support.console import exit_status, say, warn
 from solvers import InputError
 
 FORMAT = 1  # of scores.json and of the files of predictions
@@ -133,7 +133,7 @@ def read_functions(flags: argparse.Namespace, start: da.Model | None) -> tuple:
 
 
 def columns_of(model: da.Model) -> dict[str, Any]:
-    return training_range.of(model).notes.get("columns", {})
+    return model.training_range.notes.get("columns", {})
 
 
 def make_task(train: Functions, test: Functions, config: da.Config, cycles: int | None) -> da.Task:
@@ -192,7 +192,8 @@ def check_folder(out: Path, seeds: Sequence[int]) -> None:
 
 def seed_errors(out: Path, seed: int, task: da.Task) -> np.ndarray:  # (3, c_u)
     """Held-out, centred and training errors. The predictions are saved."""
-    model, seen = da.load(out / f"seed{seed}.npz"), metrics.some_training(task.train)
+    model = da.load(out / f"seed{seed}.npz")
+    seen = training_range.selected(task.train, slice(metrics.TRAINING_SAMPLE))
     fitted = da.predict(model, seen.inputs, seen.points, extrapolate=True)
     training_error = channel_errors(model.u_scale, fitted, seen.values)[0]
     if task.problem.test_sensors is not None:
@@ -230,7 +231,7 @@ def chosen_configs(flags: argparse.Namespace, start: da.Model | None) -> list[da
 def check_split(config: da.Config, task: da.Task, start: da.Model) -> None:
     """A model with no whole record of its functions is safe only on the split that it had."""
     same_task = validation.adopted(config, task)[0].pde == start.config.pde
-    if not training_range.of(start).whole and not same_task:
+    if not start.training_range.whole_history and not same_task:
         raise InputError(
             "the model to start from does not record which functions it trained on, so a random "
             "split might hold out some of them: give new ones with --test"
@@ -280,7 +281,7 @@ def apply_model(flags: argparse.Namespace) -> None:
     acting = {"files", "predict", "out", "layout", "decimal", "extrapolate"}
     for name in vars(flags).keys() - acting:
         if getattr(flags, name) != plain.get(name):
-            raise InputError(f"{flag(name)} does nothing with --predict: drop it")
+            raise InputError(f"{da.flag(name)} does nothing with --predict: drop it")
     model = da.load(flags.predict)
     d = model.problem.box.shape[1]
     *others, new = read(flags.files[0], flags.layout, flags.decimal, labelled=False, d=d)
@@ -303,7 +304,7 @@ def apply_model(flags: argparse.Namespace) -> None:
     if new.values is None or new.values.shape != predicted.shape:
         return
     seen = training_range.trained_on(model, inputs)
-    sure = training_range.of(model).whole and (not model.moved or model.moved.includes_old)
+    sure = model.training_range.whole_history and (not model.moved or model.moved.includes_old)
     if not sure:
         warn(training_range.CANNOT_TELL)
     if seen.any():

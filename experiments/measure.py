@@ -124,7 +124,10 @@ def scaling(variant: int, tenfold: str) -> dict[str, Any]:
     sizes = dict(functions=config.functions, points=config.points, sensors=100)
     n, points, m = (size * (10 if name == tenfold else 1) for name, size in sizes.items())
     config = replace(config, functions=n, points=points)
-    pde, draw = da.pde_for(config)._replace(sensors=da.unit_grid(m)), np.random.default_rng(0).random
+    pde, draw = (
+        da.pde_for(config)._replace(sensors=da.unit_grid(m)),
+        np.random.default_rng(0).random,
+    )
     noise = da.Data(draw((200, m, 1)), draw((1000, 2)), draw((200, 1000, 1)))  # it costs the same
     ms = step_times([Timed(config, pde, noise)])
     return {"step_ms": float(np.median(ms))}

@@ -19,7 +19,7 @@ from verdicts import DEPTHS, PAIRS, Check, Estimate, cell, error_ratio, mean, se
 
 import deeponet_attention as da
 from deeponet_support.checkpoints import write_text
-from deeponet_support.console import flag, say
+from deeponet_support.console import say
 from solvers import InputError
 
 VARIANTS = " | ".join(f"Variant {v}" for v in da.VARIANTS)
@@ -44,7 +44,7 @@ def short(x: float, digits: int = 2) -> str:
 def flags(settings: Record) -> str:
     if "seeds" in settings:  # a record counts them, but the flag lists them
         settings = settings | {"seeds": " ".join(map(str, range(settings["seeds"])))}
-    return "`" + " ".join(f"{flag(k)} {v}" for k, v in settings.items()) + "`"
+    return "`" + " ".join(f"{da.flag(k)} {v}" for k, v in settings.items()) + "`"
 
 
 def table(head: str, rows: Iterable[Sequence[object]]) -> str:
@@ -112,10 +112,12 @@ def by_variant(entry: Callable[[str, str, int], object]) -> str:
 def size_tables(preset: str) -> tuple[str, str]:
     """Tables 1 and 2, which need no runs."""
     configs = [da.configure(pde=pde, loss=loss, preset=preset) for pde, loss in PAIRS]
-    settings = [[flag(k), *(f"{getattr(c, k):g}" for c in configs)] for k in SETTINGS.split()]
+    settings = [[da.flag(k), *(f"{getattr(c, k):g}" for c in configs)] for k in SETTINGS.split()]
     return (
         table("Flag | " + " | ".join(f"`{p}` {loss}" for p, loss in PAIRS), settings),
-        by_variant(lambda p, loss, v: f"{parameters(pde=p, loss=loss, variant=v, preset=preset):,}"),
+        by_variant(
+            lambda p, loss, v: f"{parameters(pde=p, loss=loss, variant=v, preset=preset):,}"
+        ),
     )
 
 

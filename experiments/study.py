@@ -38,7 +38,6 @@ from jobs import Job, Record, find, read, scores
 from verdicts import ABLATION, DEPTHS, FOLLOWED, MODELS, PAIRS
 
 import deeponet_attention as da
-from deeponet_support.console import flag
 from solvers import InputError
 
 MAIN = HERE.parent / "deeponet_attention.py"
@@ -68,7 +67,7 @@ def folder(out: Path, settings: Record, seed: int) -> Path:
 def command(settings: Record, seed: int, out: Path) -> list[str]:
     script = MAIN.relative_to(Path.cwd()) if MAIN.is_relative_to(Path.cwd()) else MAIN
     pairs = settings | {"seeds": seed, "out": folder(out, settings, seed)}
-    return [str(script), *(word for k, v in pairs.items() for word in (flag(k), str(v)))]
+    return [str(script), *(word for k, v in pairs.items() for word in (da.flag(k), str(v)))]
 
 
 @cache
@@ -254,7 +253,9 @@ def main(argv: list[str] | None = None) -> int:
             mode = "--controls" if flags.controls else "--ablation"
             raise InputError(f"{mode} has its own settings: drop --preset, --steps, --optimizer")
         if flags.ablation and not list(plan(flags)):
-            raise InputError("--ablation follows variants 1 and 2 on dr with data: drop the filters")
+            raise InputError(
+                "--ablation follows variants 1 and 2 on dr with data: drop the filters"
+            )
         if flags.controls and (2 not in flags.variant or 1 not in flags.depth):
             raise InputError("--controls needs variant 2 at depth 1: drop --variant and --depth")
         if flags.minutes is not None and not 0 < flags.minutes <= 10**6:

@@ -16,7 +16,7 @@ MODELS = [(v, 1) for v in da.VARIANTS] + [(2, depth) for depth in DEPTHS[1:]]  #
 
 # Each row has the part of the records, and its settings. Each keeps the changes of those above it.
 OUR_ENCODINGS = dict(preset="paper-small", encoding="tuned", max_cycles=2)
-ABLATION = {
+ABLATION: dict[str, tuple[str, Record]] = {
     "The paper's method": ("cells", dict(preset="paper-small")),
     "Then our encodings": ("ablation", OUR_ENCODINGS),
     "Then SOAP": ("ablation", dict(OUR_ENCODINGS, optimizer="soap")),

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import deeponet_attention as da
-from deeponet_support import problems
+from deeponet_support import problems, training_range
 from test_deeponet_attention import TINY, WAVES, random_params, rng
 
 ROOT = Path(__file__).parents[1]
@@ -24,8 +24,9 @@ def untrained(problem=None, **settings):
     problem = problem or problems.of_pde(da.pde_for(config))
     channels = problem.input_channels, problem.output_channels
     params = random_params(config, problems.as_pde(METHOD, problem), *channels)
-    scales = problems.AS_IT_IS, problems.unit_box(problem.box), problems.AS_IT_IS
-    return da.Model(params, config, problem, *scales, da.one_head)
+    same = problems.Scale((0.0,), (1.0,))
+    scales = same, problems.unit_box(problem.box), same
+    return da.Model(params, config, problem, *scales, da.one_head, training_range.unknown(problem))
 
 
 def rewritten(path, folder, change):

@@ -100,7 +100,9 @@ def test_the_steps_and_a_large_prediction_can_be_timed(monkeypatch):
     configure = da.configure
     monkeypatch.setattr(da, "configure", lambda **settings: configure(**TINY | settings))
     monkeypatch.setattr(measure, "ROUNDS", 1)
-    assert measure.scaling(1, "sensors")["step_ms"] > 0 and measure.step_ratio("poisson")["ratio"] > 0
+    assert (
+        measure.scaling(1, "sensors")["step_ms"] > 0 and measure.step_ratio("poisson")["ratio"] > 0
+    )
     assert measure.million_points("poisson")["seconds"] > 0
 
 

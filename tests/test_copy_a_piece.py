@@ -48,7 +48,9 @@ def test_a_variant_lifts_out_into_an_empty_module_and_trains_there(variant):
     data, adam = module["Data"](a, sensors, a.cumsum(axis=1) / 9), module["optax"].adam(0.01)
     loss = module["data_loss"](lambda params, a: partial(u, params, a), functions=4, points=8)
     first = module["State"](params, adam.init(params))
-    *_, (state, losses) = module["train"](module["make_train_chunk"](loss, adam), first, data, key, 500)
+    *_, (state, losses) = module["train"](
+        module["make_train_chunk"](loss, adam), first, data, key, 500
+    )
     assert losses["data"].mean() < 0.1 * np.var(data.values)
 
     problem = da.Problem(sensors, np.array([[0.0], [1]]), *[(("waves", 3),)] * 2)

@@ -69,7 +69,9 @@ def test_the_package_takes_only_the_names_that_one_file_lists():
     for path in ROOT.glob("deeponet_support/*.py"):
         text = path.read_text("utf-8")
         taken |= set(re.findall(r"\bmethod\.(\w+)", text))
-        imports = [x for x in ast.walk(ast.parse(text)) if isinstance(x, ast.Import | ast.ImportFrom)]
+        imports = [
+            x for x in ast.walk(ast.parse(text)) if isinstance(x, ast.Import | ast.ImportFrom)
+        ]
         importers |= {path.name for x in imports if "deeponet_attention" in ast.unparse(x)}
     assert taken <= Method.__annotations__.keys() and len(Method.__annotations__) <= 16
     assert importers == {"method.py"}
@@ -182,7 +184,11 @@ def test_a_config_is_checked_however_it_was_made(settings, cause):
         ("import jax\n", "import jax  # a note\n\n", True),
         ('"""Affine layers on the last axis,', '"""Another docstring,', True),
         ("def first_run(steps: int = 2000)", "def first_run(steps: int = 200)", True),
-        ("x: Array, activation: Callable = jax.nn.gelu) ->", "x: Array, activation=jnp.tanh) ->", False),
+        (
+            "x: Array, activation: Callable = jax.nn.gelu) ->",
+            "x: Array, activation=jnp.tanh) ->",
+            False,
+        ),
         ("gain=2)", "gain=3)", False),
         ("REACTION = 0.01", "REACTION = 0.02", False),
         ("u**2 - f", "u**2 + f", False),
@@ -191,7 +197,11 @@ def test_a_config_is_checked_however_it_was_made(settings, cause):
         ("every: int = 20", "every: int = 50", False),
         ("    summed: bool = False  #", "    summed: bool = True  #", False),
         ("            after.append(new)\n", "        after.append(new)\n", False),
-        ("        self.steps, self.optimizer = config.steps,", "        self.steps, self.optimizer = 9,", False),
+        (
+            "        self.steps, self.optimizer = config.steps,",
+            "        self.steps, self.optimizer = 9,",
+            False,
+        ),
     ],
 )
 def test_an_edit_changes_the_fingerprint_and_a_comment_does_not(old, new, same, edited):

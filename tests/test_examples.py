@@ -134,7 +134,9 @@ def test_other_sensors_are_scored_but_training_functions_are_not(tmp_path, capsy
         c = np.random.default_rng(seed).normal(size=(30, 2))
         a, u = (c @ np.cos(np.outer([1, 3], where)) for where in (x, np.linspace(0, 1, 5)))
         sensors = x.round(decimals)[::every]
-        np.savez(tmp_path / name, inputs=a[:, ::every], sensors=sensors, points=da.unit_grid(5), values=u)
+        np.savez(
+            tmp_path / name, inputs=a[:, ::every], sensors=sensors, points=da.unit_grid(5), values=u
+        )
         return str(tmp_path / name)
 
     command = [file("a.npz", 31), *SMALL, "--steps", "2", "--test", file("b.npz", 61, seed=1)]

@@ -334,3 +334,10 @@ def test_ctrl_c_says_how_to_go_on(tmp_path, monkeypatch, capsys):
 
     monkeypatch.setattr(checkpoints, "save", stopped)
     assert da.main(flags(tmp_path)) == 130 and "resumes" in capsys.readouterr().err
+
+
+def test_a_gradient_that_is_not_finite_spoils_no_checkpoint(tmp_path):
+    task = decay(conditions={"root": lambda u, a, x: jax.numpy.sqrt(0 * u(x))})
+    with pytest.raises(FloatingPointError, match="gradient is not finite at step 1"):
+        da.run(quick(loss="physics"), 0, task, tmp_path / "seed0.npz", checkpoint_every=1)
+    assert not (tmp_path / "seed0.npz").exists()

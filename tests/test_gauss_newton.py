@@ -35,7 +35,9 @@ def test_points_are_picked_by_the_size_of_their_mismatch():
 
     @jax.jit
     def mean_of_picked(key):
-        return jax.vmap(mismatch)(None, gauss_newton.picked(mismatch, np.arange(5000), key, 1)[:, 0]).mean()
+        return jax.vmap(mismatch)(
+            None, gauss_newton.picked(mismatch, np.arange(5000), key, 1)[:, 0]
+        ).mean()
 
     large = np.arange(5)  # of a function's four candidates
     chance = 1.15 * large / (1.15 * large + 0.15 * (4 - large))

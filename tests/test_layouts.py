@@ -516,7 +516,9 @@ def test_a_pickle_runs_no_code(tmp_path):
 
 
 @pytest.mark.parametrize("compressed", [False, True])
-def test_a_mat_file_may_hold_a_string_and_its_cells_count_to_the_limit(compressed, tmp_path, monkeypatch):
+def test_a_mat_file_may_hold_a_string_and_its_cells_count_to_the_limit(
+    compressed, tmp_path, monkeypatch
+):
     def element(kind, content):
         return struct.pack("<II", kind, len(content)) + content + bytes(-len(content) % 8)
 

@@ -38,7 +38,9 @@ def test_a_conditions_weight_joins_the_shared_one_and_may_be_zero():
     assert same_parameters(trained(2.0, {"start": 4}), trained(8.0, {}))
     assert not same_parameters(trained(2.0, {}), trained(8.0, {}))
     without = da.run(quick(loss="physics"), task=decay(conditions={}))[0]
-    assert max(jax.tree.leaves(jax.tree.map(distance, trained(0.0, {}).params, without.params))) < 1e-5
+    assert (
+        max(jax.tree.leaves(jax.tree.map(distance, trained(0.0, {}).params, without.params))) < 1e-5
+    )
 
 
 def test_physics_training_is_scaled_by_the_problem_and_not_by_any_solution():
@@ -80,7 +82,9 @@ def test_nothing_broadcasts_silently(capsys):
         da.apply(untrained(), np.ones((1, 1)), np.ones((4, 2)))
     for ends in jnp.array([0.0, 1.0]), jnp.array([[0.0], [1.0]]):
         with pytest.raises(ValueError, match="one point.*vmap"):
-            da.run(quick(loss="physics"), task=decay(conditions={"ends": lambda u, a, x, y=ends: u(y)}))
+            da.run(
+                quick(loss="physics"), task=decay(conditions={"ends": lambda u, a, x, y=ends: u(y)})
+            )
     with pytest.raises(ValueError, match="constrain must return 2"):
         da.run(quick(loss="physics"), task=decay(constrain=lambda u, a, x: u[0]))
     outer = {"outer": lambda u, a, point: u(point) - jnp.ones((3, 1))}
@@ -94,7 +98,10 @@ def test_nothing_broadcasts_silently(capsys):
 @pytest.mark.parametrize(
     "changes, cause",
     [
-        (dict(conditions={"wall": lambda u, a, x: jnp.log(-1 - u(x) ** 2)}), "wall term of the loss is not"),
+        (
+            dict(conditions={"wall": lambda u, a, x: jnp.log(-1 - u(x) ** 2)}),
+            "wall loss is not",
+        ),
         (dict(conditions={"residual": lambda u, a, x: u(x)}), "may not be called"),
         (dict(weights={"begin": 2}), "'begin' must name a condition"),
         (dict(output_scale=[1, 2, 3]), "one for each output channel"),
@@ -254,7 +261,7 @@ def test_a_model_trains_further_with_another_loss_and_keeps_its_scales(tmp_path)
     assert same_parameters(da.load(path), model)
     with pytest.raises(ValueError, match="another run .start"):
         da.run(config, task=task, checkpoint=path, start=model)
-    with pytest.raises(ValueError, match="--width 8"):
+    with pytest.raises(ValueError, match="has width 8"):
         da.run(replace(config, width=16), task=task, start=first)
 
 
@@ -370,7 +377,9 @@ def test_any_model_is_saved_with_changed_weights_or_other_sensors(tmp_path):
     for each in model, changed, da.with_sensors(changed, da.unit_grid(50)):
         da.save(each, tmp_path / "new/model.npz")
         a, x = np.sin(3 * each.problem.sensors.T), da.unit_grid(3, 3)
-        assert np.array_equal(da.predict(da.load(tmp_path / "new/model.npz"), a, x), da.predict(each, a, x))
+        assert np.array_equal(
+            da.predict(da.load(tmp_path / "new/model.npz"), a, x), da.predict(each, a, x)
+        )
     with pytest.raises(ValueError, match="another run"):
         da.run(model.config, checkpoint=tmp_path / "new/model.npz")
 
@@ -383,7 +392,10 @@ def test_input_at_reads_a_linear_function_exactly_wherever_the_sensors_are(layou
         "meshgrid": np.stack(np.meshgrid(side, side[::2]), axis=-1).reshape(-1, 2),
         "scattered": np.vstack([da.unit_grid(2, 2), draw.random((30, 2))]),
     }[layout] * 0.1 + 3
-    slopes, points = draw.normal(size=(sensors.shape[1], 2)), 3 + 0.1 * draw.random((50, sensors.shape[1]))
+    slopes, points = (
+        draw.normal(size=(sensors.shape[1], 2)),
+        3 + 0.1 * draw.random((50, sensors.shape[1])),
+    )
     read = jax.jit(jax.vmap(lambda x: da.input_at((sensors - 3) @ slopes, sensors, x)))
     assert np.allclose(read(points), (points - 3) @ slopes, atol=1e-5)
     assert np.abs(read(points + 5)).max() < 0.11 * np.abs(slopes).sum()  # no wild values outside

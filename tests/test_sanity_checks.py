@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.scipy.ndimage import map_coordinates
 from helpers import METHOD, SQUARE, quick, untrained
+from jax.scipy.ndimage import map_coordinates
 
 import deeponet_attention as da
 from deeponet_attention import derivatives
@@ -39,7 +39,9 @@ def polar(power, factor=lambda r: 1):
 def tried(loss="physics", box=SQUARE, sensors=X, **changes):
     problem = da.Problem(sensors, box, WAVES, WAVES, **dict(residual=heat) | changes)
     inputs = np.resize(INPUTS, (20, len(sensors), 1))
-    *_, u_scale = problems.fitted_scales(problem, da.Data(inputs, None, 300 + inputs), loss != "data")
+    *_, u_scale = problems.fitted_scales(
+        problem, da.Data(inputs, None, 300 + inputs), loss != "data"
+    )
     model = replace(untrained(problem, loss=loss, variant=1), u_scale=u_scale)
     sanity_checks.check(METHOD, model, inputs)
 
@@ -98,20 +100,22 @@ WRONG = {
     "'edge' returns true or false": edge(lambda u, a, x: u(x) == 0),
     "a kink, .* coordinate 0": start(linear),
     "a kink, near 0.4 ": start(lambda a, x: jnp.abs(x[0] - 0.4)),
-    "across a jump or a kink, near 0.5 ": dict(residual=wall(lambda x: jnp.where(x < 0.5, 1, 10))),
-    "the residual differentiates across": start(linear) | dict(residual=by_grad),
-    "interpolate reads another place": source(X / 10, lambda a, x: linear(a, x), box=[[0, 0], [0.1, 1]]),
+    "a jump or a kink, near 0.5 ": dict(residual=wall(lambda x: jnp.where(x < 0.5, 1, 10))),
+    "in the residual, a derivative misses": start(linear) | dict(residual=by_grad),
+    "interpolate reads another place": source(
+        X / 10, lambda a, x: linear(a, x), box=[[0, 0], [0.1, 1]]
+    ),
     "takes an even grid": source(X**2, linear),
     "in order: use input_at": source(SWAPPED, lambda a, x: da.interpolate(a.reshape(5, 5), x)),
     "use input_at": source((16 * X + 0.5) / 17, linear),
     "kink.* smooth": start(lambda a, x: jnp.interp(x[0], X[:, 0], a)),
-    "across a jump": start(lambda a, x: a[(16 * x[0]).astype(int)]) | dict(residual=advection),
-    "multiplies the output by up to 2.5e-05": dict(
+    "misses a jump": start(lambda a, x: a[(16 * x[0]).astype(int)]) | dict(residual=advection),
+    "output is multiplied by up to 2.5e-05": dict(
         constrain=lambda output, a, x: x[0] * (0.01 - x[0]) * output, box=CENTIMETRE
     ),
     "use .output - 300": KELVIN | dict(constrain=lambda output, a, x: 300 + bump(x) * output),
     "already includes": dict(constrain=lambda output, a, x: 300 + output, loss="data"),
-    "makes u vary by": dict(constrain=lambda output, a, x: 1e5 * a[8] + x[1] * output),
+    "u varies by": dict(constrain=lambda output, a, x: 1e5 * a[8] + x[1] * output),
     "singular.* Multiply it out": dict(residual=polar(2), box=[[0, 0], [1, 2 * np.pi]]),
 }
 RIGHT = {
@@ -125,10 +129,16 @@ RIGHT = {
     "a rough start in a first-order PDE": start(lambda a, x: linear(jnp.tile(jnp.sign(a), 30), x))
     | dict(residual=advection),
     "a steep coefficient": dict(residual=wall(lambda x: 2 + jnp.tanh(2000 * (x - 0.5)))),
-    "a jump that is not differentiated": dict(residual=lambda u, a, x: jnp.where(x[0] < 0.5, 1, 10) * heat(u, a, x)),
+    "a jump that is not differentiated": dict(
+        residual=lambda u, a, x: jnp.where(x[0] < 0.5, 1, 10) * heat(u, a, x)
+    ),
     "a fourth derivative": dict(residual=lambda u, a, x: heat(lambda y: heat(u, a, y), a, x)),
-    "a high contrast": dict(residual=lambda u, a, x: jnp.where(x[0] < 0.02, 1e5, 1) * heat(u, a, x)),
-    "a clipped index": edge(lambda u, a, x: u(x) - jnp.take(a, (16 * x[0]).astype(int) + 2, mode="clip")),
+    "a high contrast": dict(
+        residual=lambda u, a, x: jnp.where(x[0] < 0.02, 1e5, 1) * heat(u, a, x)
+    ),
+    "a clipped index": edge(
+        lambda u, a, x: u(x) - jnp.take(a, (16 * x[0]).astype(int) + 2, mode="clip")
+    ),
     "a filled one": edge(lambda u, a, x: u(x) - a.at[17].get(mode="fill", fill_value=0)),
     "the last node": edge(lambda u, a, x: u(x) - map_coordinates(a[:, 0], [jnp.array(16.0)], 1)),
     "a while loop": edge(lambda u, a, x: u(x) - linear(jax.vmap(root)(a[:, 0]), x)),

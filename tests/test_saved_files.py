@@ -106,7 +106,9 @@ def test_a_missing_setting_takes_its_default_and_an_unknown_one_is_named(tmp_pat
     with pytest.raises(ValueError, match="newer release"):
         da.load(rewritten(path, tmp_path, lambda meta, _: meta["config"].update(colour=1)))
     with pytest.raises(ValueError, match="does not fit the code"):
-        da.load(rewritten(path, tmp_path, lambda _, w: {k: w[k] for k in w if "cross/0/v" not in k}))
+        da.load(
+            rewritten(path, tmp_path, lambda _, w: {k: w[k] for k in w if "cross/0/v" not in k})
+        )
 
 
 @pytest.mark.parametrize(
@@ -127,7 +129,9 @@ def test_a_run_stopped_under_gauss_newton_goes_on_with_start(name, tmp_path, few
 
 
 def test_format_4_of_ones_own_problem_predicts_and_resumes(tmp_path):
-    task = decay(time=2.0, offset=300.0, constrain=lambda u, a, point: 300 + (u - 300) * (1 + point))
+    task = decay(
+        time=2.0, offset=300.0, constrain=lambda u, a, point: 300 + (u - 300) * (1 + point)
+    )
     path, (a, x, _) = copied("format4/own-problem", tmp_path), task.test
     saved = da.load(path, task.problem)
     finished, _ = da.run(saved.config, task=task, checkpoint=path)
@@ -236,5 +240,5 @@ def test_format_3_as_released_predicts_what_it_did_and_is_reused(tmp_path, few_f
 
 
 def test_an_unknown_history_stays_unknown():
-    assert da.load(FORMAT_3 / "row.npz").training_range.whole
-    assert not da.load(FORMAT_3 / "started-from-format-2.npz").training_range.whole
+    assert da.load(FORMAT_3 / "row.npz").training_range.whole_history
+    assert not da.load(FORMAT_3 / "started-from-format-2.npz").training_range.whole_history

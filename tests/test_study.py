@@ -202,7 +202,9 @@ def test_each_optimiser_has_tables_of_its_own():
 def test_tables_1_and_2_print_and_write_nothing(tmp_path, capsys):
     assert study.main(["--sizes", "--preset", "paper", "--docs", str(tmp_path)]) == 0
     printed = capsys.readouterr().out
-    assert "| --width | 64 |" in printed and "| 46,081 |" in printed and not list(tmp_path.iterdir())
+    assert (
+        "| --width | 64 |" in printed and "| 46,081 |" in printed and not list(tmp_path.iterdir())
+    )
 
 
 def test_a_report_keeps_the_tables_that_it_has_no_records_for(tmp_path):

@@ -36,10 +36,10 @@ def test_what_is_far_beyond_training_is_refused_unless_asked_for(tmp_path):
     model, (a, t, _) = da.load(tmp_path / "model.npz"), task.test
     assert np.isfinite(da.predict(model, 300 + 3 * (a - 300), [[-0.1], [2.2]])).all()
     for inputs, points, cause in [
-        (a, 1000 * t, "a point is at 2000 .* from -0.25 to 2.25"),
+        (a, 1000 * t, "a point is at 2000 .* -0.25 to 2.25"),
         (a, t - 1, "a point is at -1"),
-        (a - 273, t, "a reading of 2"),
-        (300 + 50 * (a - 300), t, "far beyond"),
+        (a - 273, t, "a reading is 2"),
+        (300 + 50 * (a - 300), t, "a reading is .* but training had"),
     ]:
         with pytest.raises(ValueError, match=cause):
             da.predict(model, inputs, points)
@@ -172,7 +172,9 @@ def cosines(count):
 
 def seen(train, test):
     scale = problems.channel_scale(train[..., None])
-    return training_range.among(*(training_range.sketch(scale, a[..., None]) for a in (test, train)))
+    return training_range.among(
+        *(training_range.sketch(scale, a[..., None]) for a in (test, train))
+    )
 
 
 @pytest.mark.parametrize("offset, size", [(0, 1), (101_325, 10), (101_325, 1), (0, 1e-20)])
@@ -204,9 +206,9 @@ def test_poisson_knows_one_size_and_one_mean():
     for inputs in a, 1.1 * a, 0.9 * a + 0.05:
         training_range.check_range(model, inputs, x)
     for inputs, cause in [
-        (2 * a, "size of 2 .* only the one size, 1:"),
+        (2 * a, "size of 2 .* only 1:"),
         (a / 10, "size of 0.1 "),
-        (0 * a + 1, "mean of 1 .* only the one mean, 0:"),
+        (0 * a + 1, "mean of 1 .* only 0:"),
     ]:
         with pytest.raises(ValueError, match=cause):
             training_range.check_range(model, inputs, x)
@@ -241,8 +243,8 @@ def test_a_setting_acts_or_is_refused():
     start, _ = da.run(quick(train_functions=10), task=task)
     assert len(start.training_range.sketches) == start.config.train_functions == 10
     for settings, first, cause in [
-        (dict(variant=2), start, "--variant 1"),
-        (dict(init="glorot"), start, "--init plain"),
+        (dict(variant=2), start, "has variant 1"),
+        (dict(init="glorot"), start, "has init plain"),
         (dict(train_functions=31), None, "has only 30"),
     ]:
         with pytest.raises(ValueError, match=cause):

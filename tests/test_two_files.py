@@ -11,7 +11,7 @@ from helpers import ROOT
 import deeponet_attention as da
 
 FLAGS = ["--width", "8", "--layers", "2", "--train-functions", "20", "--steps", "40"]
-SOAP = "    return soap(rate)\n"
+SOAP = "return soap(rate)"
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def same_error(alone, whole):
     return re.search(rf"Table 2\) +{count}\n.* {error}, standard deviation over functions", whole)
 
 
-@pytest.mark.parametrize("optimizer", [SOAP, "    return optax.lbfgs()\n"], ids=["soap", "lbfgs"])
+@pytest.mark.parametrize("optimizer", [SOAP, "return optax.lbfgs()"], ids=["soap", "lbfgs"])
 def test_a_renamed_or_edited_copy_prints_the_same_error_with_the_package(optimizer, tmp_path):
     def printed(script):
         script += "; runpy.run_path('mine.py', run_name='__main__')"

@@ -112,7 +112,7 @@ def _read_mat(path: Path, wanted: Collection[str]) -> dict[str, Any]:
     names = [name for name in sizes if name in wanted]
     _check_size(sum(sizes[name] for name in names))
     found = scipy.io.loadmat(path, variable_names=names)
-    arrays = dict.fromkeys(name for name in sizes if name not in ("", "None"))  # SciPy's for objects
+    arrays = dict.fromkeys(name for name in sizes if name not in ("", "None"))  # unnamed
     for name in names:
         is_cell = found[name].dtype == object
         arrays[name] = found[name].squeeze().tolist() if is_cell else found[name]
