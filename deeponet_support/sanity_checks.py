@@ -10,7 +10,6 @@ from functools import partial
 from itertools import product
 from numbers import Number
 from typing import Any
-from unittest.mock import patch
 
 import jax
 import jax.numpy as jnp
@@ -106,11 +105,12 @@ class Checks:
     @contextmanager
     def replacing(self, original: Callable, stand_in: Callable) -> Iterator[None]:
         """Under any name that it was imported by, and inside the user's own `jit`."""
-        modules = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
-        with ExitStack() as stack, jax.disable_jit():
-            for names in [vars(self.method), *modules]:
-                if found := [name for name, x in list(names.items()) if x is original]:
-                    stack.enter_context(patch.dict(names, dict.fromkeys(found, stand_in)))
+        spaces = [getattr(each, "__dict__", {}) for each in [self.method, *sys.modules.values()]]
+        uses = [(names, k) for names in spaces for k, x in list(names.items()) if x is original]
+        with ExitStack() as undo, jax.disable_jit():
+            for names, name in uses:
+                undo.callback(names.update, {name: original})
+                names[name] = stand_in
             yield
 
     def size(self, name: str, term: Mismatch) -> int:
@@ -143,7 +143,7 @@ class Checks:
         def watched(u: Field, a: Array, point: Array, readings: Array) -> Array:
             def noting(grid: Array, at: Array) -> Array:
                 calls.append(call := list[tuple]())
-                seen = point, jnp.asarray(at), interpolate(grid, at), grid
+                seen = self.box.standardise(point), jnp.asarray(at), interpolate(grid, at), grid
                 jax.debug.callback(lambda *seen: call.append(seen), *seen)
                 return seen[2]
 
@@ -152,14 +152,15 @@ class Checks:
 
         run, wrong = self.compiled(watched), False
         for k, places in enumerate(sensors.T.astype(float)):
-            run(self.points[:, :16], places)
+            marks = np.float32(unit_box(sensors).standardise(sensors)[:, k])  # as a callback has it
+            run(self.points[:, :16], marks)
             jax.effects_barrier()
             for call in filter(None, calls):
                 points, at, read, (grid, *_) = map(np.array, zip(*call, strict=True))
                 call.clear()
                 n = np.array(grid.shape)  # readings at cell centres leave half a cell outside
                 wrong |= (np.abs(at - 0.5) * (n - 1) > n / 2 + 1e-3).any()
-                if grid.ndim == sensors.shape[1] and np.isin(grid, places).all():
+                if grid.ndim == sensors.shape[1] and np.isin(np.float32(grid), marks).all():
                     axes = [k] if grid.ndim == self.d else range(self.d)
                     found = [self._reads(places, at, read, points, i) for i in axes]
                     wrong |= False in found and True not in found
@@ -168,14 +169,13 @@ class Checks:
 
     def _reads(self, places: Any, at: Any, read: Any, points: Any, i: int) -> bool | None:
         """Whether it reads at coordinate i. None unless it is handed that, as it is or scaled."""
-        side, x = self.problem.box[:, i], points[:, i]
-        forms = x, self.box.standardise(points)[:, i]
-        if not any(np.allclose(given, form, atol=0) for given, form in product(at.T, forms)):
+        side, x = self.problem.box[:, i], self.box.restore(points)[:, i]
+        if not any(np.allclose(*pair, atol=0) for pair in product(at.T, [x, points[:, i]])):
             return None
         gap, ends = np.diff(np.unique(places)).max(initial=0), [places.min(), places.max()]
         stretched = np.abs(ends - side).max() > 1.01 * gap  # they may be the side, in other units
         meant = [x, np.interp(x, side, ends)] if stretched else [x]
-        return any(np.abs(read - each).max() <= 1e-3 * np.ptp(places) for each in meant)
+        return any(np.abs(read - np.interp(y, ends, [0, 1])).max() < 1e-3 for y in meant)
 
     def jumps(self, term: Mismatch) -> str:
         """A derivative misses a jump, but a difference peaks there: the finer, the higher."""
