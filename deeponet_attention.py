@@ -955,10 +955,10 @@ PAPER: dict[str, Any] = dict(  # where the paper is silent, from the benchmark o
 )  # fmt: skip
 PRESETS: dict[str, dict[str, Any]] = {
     "burgers":             dict(train_functions=2000),
-    "cpu physics":         dict(points=16),
-    "cpu dr physics":      dict(heads=2, layers=4, steps=9000),
+    "cpu physics":         dict(points=16, learning_rate=0.016),
+    "cpu dr physics":      dict(steps=10_000),
     "cpu burgers":         dict(layers=4, max_cycles=1, steps=12_000),
-    "cpu burgers data":    dict(heads=8, learning_rate=0.02),
+    "cpu burgers data":    dict(heads=8),
     "cpu burgers physics": dict(condition_weight=10.0),
     "cpu poisson":         dict(layers=3, max_cycles=1),
     "cpu poisson data":    dict(heads=8, functions=6, steps=7000, learning_rate=0.03),
