@@ -811,7 +811,7 @@ def soap_step(g: Array, old: dict[str, Any], decay: float) -> tuple[Array, dict[
 
     ahead = running_mean(g, m)  # M as it will be if the next gradient is the same (Nesterov)
     root = v**0.5 + 1e-4 * v.mean() ** 0.5 + 1e-20
-    boost = root**-0.2  # dividing by V^0.6 moves further where the gradients are small
+    boost = root**-0.3  # dividing by V^0.65 moves further where the gradients are small
     step = rotated(ahead, old["bases"]) / root * boost / boost.mean()
     return rotated(step, jax.tree.map(jnp.transpose, old["bases"])), new
 
@@ -861,7 +861,7 @@ def soap(rate: Callable, decay: float = 0.99, every: int = 20) -> optax.Gradient
     return optax.GradientTransformation(init, update)
 
 
-def warm_up_and_decay(peak_rate: float, steps: int, power: float = 1.2) -> Callable:
+def warm_up_and_decay(peak_rate: float, steps: int, power: float = 1.4) -> Callable:
     def rate(step: Any) -> Array:  # up over the first 2% of the steps, then down to 0 for good
         done = jnp.minimum((step + 0.5) / steps, 1)
         return peak_rate * jnp.minimum(done / 0.02, 1) * (1 - done) ** power
@@ -920,11 +920,11 @@ class Config:
     functions: int = setting("functions drawn at each step", default=16)
     points: int = setting("points drawn for each of those functions", default=32)
     condition_weight: float = setting("weight of the initial and boundary terms", default=1.0)
-    steps: int = setting("training steps", default=6000)
+    steps: int = setting("training steps", default=5400)
     optimizer: str = setting("how to step", "soap", "adam", "muon", default="soap")
-    learning_rate: float = setting("the peak learning rate", default=0.02)
+    learning_rate: float = setting("the peak learning rate", default=0.026)
     schedule: str = setting("how the rate falls", "power", "exponential", default="power")
-    decay_power: float = setting("the power schedule is (1 - done) ** this", default=1.2)
+    decay_power: float = setting("the power schedule is (1 - done) ** this", default=1.4)
     from_preset: InitVar[Mapping | None] = None  # the values that `configure` has filled in
 
     def __post_init__(self, from_preset: Mapping | None) -> None:
@@ -958,7 +958,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cpu physics":         dict(points=16, learning_rate=0.016),
     "cpu dr physics":      dict(steps=10_000),
     "cpu burgers":         dict(layers=4, max_cycles=1, steps=12_000),
-    "cpu burgers data":    dict(heads=8),
+    "cpu burgers data":    dict(heads=8, learning_rate=0.02),
     "cpu burgers physics": dict(condition_weight=10.0),
     "cpu poisson":         dict(layers=3, max_cycles=1),
     "cpu poisson data":    dict(heads=8, functions=6, steps=7000, learning_rate=0.03),

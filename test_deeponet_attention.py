@@ -618,7 +618,7 @@ def rates(optimizer, steps):
 
 def test_the_rate_warms_up_falls_and_stays_down():
     found = rates(da.make_optimizer(peak_rate=0.1, steps=1000, adam=True), 3000)
-    assert np.allclose(found[[0, 20, 500]], [0.0025, 0.0975, 0.1 * 0.5**1.2], atol=2e-4)
+    assert np.allclose(found[[0, 20, 500]], [0.0025, 0.0971, 0.1 * 0.5**1.4], atol=2e-4)
     assert not found[1000:].any()
 
 
@@ -637,7 +637,7 @@ def test_soap_is_adam_in_the_eigenbases_of_the_gradients():
         g, (L, R) = g / np.linalg.norm(g), bases
         m, v = 0.9 * m + 0.1 * g, 0.9 * v + 0.1 * (L.T @ g @ R) ** 2
         left, right = 0.9 * left + 0.1 * g @ g.T, 0.9 * right + 0.1 * g.T @ g
-        step = L.T @ (0.9 * m + 0.1 * g) @ R / v**0.6 / np.mean(v**-0.1)
+        step = L.T @ (0.9 * m + 0.1 * g) @ R / v**0.65 / np.mean(v**-0.15)
         expected = -0.1 / (1 - 0.9**k) ** 0.5 * L @ step @ R.T
         assert distance(np.vstack([update["w"], update["b"]]), expected) < 5e-3
         if k == 3:
