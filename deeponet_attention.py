@@ -386,8 +386,8 @@ def init_attention_deeponet(
 def attention_deeponet(
     params: Params, a: Array, x: Array, sensors: Array, heads: int = 2, encoding: Any = None
 ) -> Array:
-    """Both halves: (m, c_a) readings at (m, ·) sensors, and a point (d,) -> (c_u,)."""
-    encoding = encoding or (("waves", 3),) * len(params["trunk"][0]["w"])
+    """Any variant, whole: (m, c_a) readings at (m, ·) sensors, and a point (d,) -> (c_u,)."""
+    encoding = encoding or (("waves", 3),) * max(x.shape[-1], sensors.shape[1])
     gamma = partial(positional_encoding, width=len(params["trunk"][-1]["b"]), encoding=encoding)
     return decode(params, encode(params, a, sensors, gamma, heads), x, gamma, heads)
 
@@ -947,12 +947,13 @@ class Config:
             raise InputError(f"variant {self.variant} has no cross-attention: leave --depth at 1")
 
 
-# A row holds where all of its words do, and overrides `Config` and the rows before it. None names
-# a variant, because the variants are to be compared on equal terms.
-PAPER: dict[str, Any] = dict(  # where the paper is silent, from the benchmark of Wang et al. (2021)
+PAPER: dict[str, Any] = dict(  # tanh, Glorot and Adam are from the benchmark that it builds on
     width=64, layers=6, activation="tanh", trunk_input="raw", init="glorot", encoding="paper",
     max_cycles=4, placement="before", optimizer="adam", learning_rate=1e-3, schedule="exponential",
 )  # fmt: skip
+
+# A row applies if each of its words is the run's preset, problem, loss or optimiser. It overrides
+# `Config` and the rows above. None names a variant, since those are compared on equal terms.
 PRESETS: dict[str, dict[str, Any]] = {
     "burgers":             dict(train_functions=2000),
     "cpu physics":         dict(points=16, learning_rate=0.016),
