@@ -73,7 +73,6 @@ def make_task(problem: da.Problem = STRING) -> da.Task:
 
 
 def main() -> None:
-    # Variant 1, because variant 2 did worse on this problem with the two settings that we tried.
     config = da.configure(loss="physics", variant=1, steps=6000)
     _, result = da.run(config, task=make_task())
     print(f"mean relative L2 error {result['error_mean']:.2e}")
