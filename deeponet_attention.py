@@ -920,7 +920,7 @@ class Config:
     functions: int = setting("functions drawn at each step", default=16)
     points: int = setting("points drawn for each of those functions", default=32)
     condition_weight: float = setting("weight of the initial and boundary terms", default=1.0)
-    steps: int = setting("training steps", default=4800)
+    steps: int = setting("training steps", default=5400)
     optimizer: str = setting("how to step", "soap", "adam", "muon", default="soap")
     learning_rate: float = setting("the peak learning rate", default=0.026)
     schedule: str = setting("how the rate falls", "power", "exponential", default="power")
