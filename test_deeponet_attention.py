@@ -645,20 +645,6 @@ def test_soap_is_adam_in_the_eigenbases_of_the_gradients():
             v = (bases[0] ** 2).T @ v @ bases[1] ** 2
 
 
-def test_soap_crosses_a_skew_valley_in_which_adam_crawls():
-    rotation = np.linalg.qr(rng().normal(size=(12, 12)))[0]
-    x = np.float32(np.geomspace(1, 1e-2, 12)[:, None] * rotation)
-
-    def loss(w, data, key):
-        return {"fit": jnp.sum((jax.random.normal(key, (32, 12)) @ x @ (w - 1)) ** 2)}
-
-    def miss(adam):
-        state, _ = trained(loss, da.make_optimizer(0.05, 600, adam), jnp.zeros((12, 4)), 600)[-1]
-        return np.abs(state.params - 1).mean()
-
-    assert miss(adam=False) < miss(adam=True) / 10
-
-
 def test_soap_trains_every_array_whatever_its_shape():
     params = [jnp.zeros(shape) for shape in [(), (3,), (300, 2), (2, 3, 4)]]
 
@@ -703,6 +689,10 @@ def test_the_defaults_that_a_reader_sees_are_those_that_run():
     assert da.configure(loss="physics", condition_weight=0).condition_weight == 0
 
 
-def test_a_short_run_learns(capsys):
-    da.run_and_print([0], da.configure(width=16, layers=3, train_functions=200, steps=1000))
-    assert float(capsys.readouterr().out.split("L2 error ")[1].split(",")[0]) < 0.03
+def test_a_short_run_learns_and_soap_beats_adam(capsys):
+    def error(optimizer):
+        sizes = dict(width=16, layers=3, train_functions=200, steps=1000)
+        da.run_and_print([0], da.configure(optimizer=optimizer, **sizes))
+        return float(capsys.readouterr().out.split("L2 error ")[1].split(",")[0])
+
+    assert error("soap") < min(0.03, error("adam") / 2)

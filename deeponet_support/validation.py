@@ -108,7 +108,8 @@ def hides_readings(inputs: np.ndarray, sensors: np.ndarray) -> bool:
     noise = hidden & (spread < 3 * spread.min()) & ~together.reshape(near.shape).any(axis=1)
     noise &= noise.sum() >= 10 and (~hidden).sum() >= 3
     _, beyond = tree.query(2 * sensors[j] - sensors[i])
-    at_a_node = ((2 * a[:, j] - a[:, beyond] - a[:, i]) ** 2).mean(axis=0) < spread[j] ** 2 / 2
+    bend, rise = np.square([2 * a[:, j] - a[:, beyond] - a[:, i], a[:, j] - a[:, i]]).mean(axis=1)
+    at_a_node = bend < spread[j] ** 2 / 2 + rise / 30  # the readings fall to it in a straight line
     adjacent = (
         tree.query((sensors[i] + sensors[j]) / 2)[0] > abs(sensors[i] - sensors[j]).max(1) / 3
     )

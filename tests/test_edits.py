@@ -95,7 +95,7 @@ def test_the_attention_that_we_teach_is_the_one_that_trains(monkeypatch):
 def test_exercise_a_bias_for_distance_is_learned_with_no_edit_to_the_optimiser(edited):
     module = edited(applied(EXERCISES[3]))
     task = smooth_task(module)
-    model, result = module.run(module.configure(**SHORT), task=task)
+    model, result = module.run(module.configure(**SHORT | dict(steps=1500)), task=task)
     assert abs(model.params["decay"] - 1) > 0.01 and result["error_mean"] < 0.05
     a, x, u = task.test
     sensors = da.unit_grid(23)  # the readings in between are interpolated

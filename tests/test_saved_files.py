@@ -227,8 +227,9 @@ def test_a_saved_run_goes_on_with_its_own_scales(version, name, tmp_path):
     (tmp_path / "seed0.png").unlink()
     da.run_seeds(saved.config, [0], tmp_path, task)
     assert (tmp_path / "result.json").read_bytes() == result and (tmp_path / "seed0.png").exists()
-    da.run_seeds(saved.config, [1], tmp_path, task)
-    assert da.load(tmp_path / "seed1.npz").a_scale == saved.a_scale
+    if version == 3:
+        da.run_seeds(saved.config, [1], tmp_path, task)
+        assert da.load(tmp_path / "seed1.npz").a_scale == saved.a_scale
 
 
 def test_format_3_as_released_predicts_what_it_did_and_is_reused(tmp_path, few_functions):

@@ -21,7 +21,7 @@ def alone(monkeypatch):
 
 def same_error(alone, whole):
     count, error = re.search(r"([\d,]+) parameters, relative L2 error (\S+), \d+ s", alone).groups()
-    return re.search(rf"Table 2\) +{count}\n.* {error}, standard deviation over functions", whole)
+    return re.search(rf"Table 2\) +{count}\n.* {re.escape(error)}, standard deviation", whole)
 
 
 @pytest.mark.parametrize("optimizer", [SOAP, "return optax.lbfgs()"], ids=["soap", "lbfgs"])
