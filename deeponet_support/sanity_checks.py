@@ -160,7 +160,7 @@ class Checks:
                 call.clear()
                 n = np.array(grid.shape)  # readings at cell centres leave half a cell outside
                 wrong |= (np.abs(at - 0.5) * (n - 1) > n / 2 + 1e-3).any()
-                if grid.ndim == sensors.shape[1] and set(np.float32(grid).flat) == set(marks):
+                if grid.ndim == sensors.shape[1] and set(grid.astype("f").flat) == {*marks.flat}:
                     axes = [k] if grid.ndim == self.d else range(self.d)
                     found = [self._reads(places, at, read, points, i) for i in axes]
                     wrong |= False in found and True not in found
