@@ -80,7 +80,7 @@ def score(method: Method, predict: Callable, model: Model, units: tuple, test: D
     else:
         each = errors(method, model.u_scale, predict(inputs, points), values)
         say_left_out(each)
-        found = each.mean(axis=1).compressed()
+        found = np.array([row.compressed().mean() for row in each if row.count()])  # NaN stays
     example = selected(test, slice(1))._replace(points=points[0] if points.ndim == 3 else points)
     result: dict[str, Any] = {"score": "residual" if values is None else "relative L2 error"}
     result |= dict(error_mean=found.mean(), error_std=found.std(), errors=found.tolist())

@@ -401,3 +401,12 @@ def test_input_at_reads_a_linear_function_exactly_wherever_the_sensors_are(layou
     assert np.abs(read(points + 5)).max() < 0.11 * np.abs(slopes).sum()  # no wild values outside
     with pytest.raises(ValueError, match="one position"):
         da.input_at(sensors, sensors, np.ones(3))
+
+
+def test_a_prediction_that_is_not_finite_is_not_left_out_of_the_score():
+    task = decay()
+    spoiled = task.test.values.copy()
+    spoiled[3] = np.nan
+    model = untrained(task.problem, variant=1)
+    result = metrics.score(da.support.method, lambda *_: spoiled, model, (), task.test)
+    assert np.isnan(result["error_mean"]) and len(result["errors"]) == 10
