@@ -1,17 +1,13 @@
 """DeepXDE's DeepONet on the `dr` problem, for benchmark.py. It runs in an environment of its own.
 
-    python deepxde_peer.py DATA.npz SETTINGS_AS_JSON
-
-The network is that of DeepXDE's diffusion-reaction examples: three layers of 128 in the branch
-and in the trunk, Glorot normal weights, Adam, 50 functions a step. A run lasts a given
-time, and prints its measurements as one line of JSON.
+The network is that of DeepXDE's diffusion-reaction examples. A run lasts a given time, and prints
+its measurements as one line of JSON:  python deepxde_peer.py DATA.npz SETTINGS_AS_JSON
 """
 
 import json
 import os
 import sys
 import time
-import timeit
 from importlib.metadata import version
 from typing import Any
 
@@ -75,9 +71,7 @@ def make_model(loss: str, data: Any, activation: str) -> Any:
     return dde.zcs.Model(operator, net)
 
 
-def measure(
-    data: Any, loss: str, activation: str, seconds: float, learning_rate: float, decay: bool
-) -> dict[str, Any]:
+def measure(data: Any, loss: str, activation: str, seconds: float, learning_rate: float) -> dict:
     dde.config.set_random_seed(0)
     model = make_model(loss, data, activation)
     model.compile("adam", lr=learning_rate, verbose=0)
@@ -87,22 +81,16 @@ def measure(
     # schedule then ends exactly when the time does.
     clock, steps = time.perf_counter(), 0
     while (spent := time.perf_counter() - clock) < seconds:
-        if decay:
-            rate = learning_rate * np.cos(np.pi / 2 * spent / seconds) ** 2
-            model.opt.param_groups[0]["lr"] = float(rate)
+        rate = learning_rate * np.cos(np.pi / 2 * spent / seconds) ** 2
+        model.opt.param_groups[0]["lr"] = float(rate)
         batch = (*model.data.train_next_batch(), None)
         model.train_step(*batch[:3])  # inputs, targets, auxiliary values
         steps += 1
     distance = np.linalg.norm(model.predict((inputs, points)) - values, axis=1)
-    calls = timeit.repeat(lambda: model.predict((inputs[:1], points)), number=1, repeat=11)
     return {
         "error_mean": float(np.mean(distance / np.linalg.norm(values, axis=1))),
         "steps": steps,
         "train_seconds": spent,
-        "step_ms": 1e3 * spent / steps,
-        "compile_seconds": 0.0,
-        "inference_ms": 1e3 * float(np.median(calls)),
-        "parameters": model.net.num_trainable_parameters(),
         "versions": {name: version(name) for name in ("deepxde", "torch", "numpy")},
     }
 

@@ -1,8 +1,7 @@
 """The job runner of the study and the benchmark, and the file of records that it keeps.
 
-The file is JSON, with a format version and one line for each record. A record is a job's name
-(`part`, `settings`, `seed`, and maybe `kind` or `seconds`), its `config` if it trains one of our
-models, its `commit` and `machine`, and what it measured.
+A record is a job's name (`part`, `settings`, `seed`, and maybe `kind`), its `config` if it trains
+one of our models, its `commit` and `machine`, and what it measured.
 """
 
 import json
@@ -10,11 +9,14 @@ import os
 import platform
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterable
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import deeponet_attention as da
 from deeponet_support import console, folders
 from deeponet_support.checkpoints import EARLIER, write_text
 from solvers import InputError
@@ -25,20 +27,14 @@ Record = dict[str, Any]
 Job = tuple[Record, Callable[[], Record]]  # what names a run, and what makes its results
 
 
-def cores() -> int:
-    """Those that this process may use: on a cluster, far fewer than the node has."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
 def machine() -> Record:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
+    lent = getattr(os, "sched_getaffinity", None)  # on a cluster, far fewer than the node has
     return {
         "processor": names[0] if names else platform.processor(),
-        "cores": cores(),
+        "cores": len(lent(0)) if lent else os.cpu_count(),
         "system": platform.system(),
         "python": platform.python_version(),
         **{name: version(name) for name in ("jax", "optax", "numpy")},
@@ -55,8 +51,7 @@ def commit() -> str:
 
 def migrated(record: Record) -> Record:
     """In format 1, the benchmark's records had no seed, and called the mean error `error`."""
-    record = {"error_mean" if k == "error" else k: v for k, v in record.items()}
-    record.setdefault("seed", 0)
+    record = {"seed": 0} | {"error_mean" if k == "error" else k: v for k, v in record.items()}
     if "config" in record:
         record["config"] = EARLIER | record["config"]
     return record
@@ -86,65 +81,54 @@ def find(records: list[Record], **wanted: Any) -> list[Record]:
     return sorted(found, key=lambda record: record["seed"])
 
 
-def scores(result: Record) -> Record:
-    """Each test function's error is kept too, to three digits, for the paired bootstrap."""
-    kept = {name: result[name] for name in ("error_mean", "error_std", "train_seconds", "device")}
-    return kept | {"errors": [float(f"{error:.3g}") for error in result["errors"]]}
+def named(part: str, settings: Record, seed: int) -> Record:
+    return dict(part=part, settings=settings, seed=seed, config=asdict(da.configure(**settings)))
 
 
 def in_new_process(command: list[str]) -> Record:
-    """The JSON on the command's last line, with its process's peak size where the system tells."""
-    memory = {}
+    """The JSON on the command's last line; its time, and its peak size where the system tells."""
+    costs, clock = {}, time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout
         printed = process.stdout.read()
         if hasattr(os, "wait4"):
             _, status, usage = os.wait4(process.pid, 0)
-            memory["peak_gb"] = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+            costs["peak_gb"] = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
         else:
             status = process.wait()
     if status:
         raise InputError(f"this measurement failed: {' '.join(command)}")
-    return json.loads(printed.splitlines()[-1]) | memory
-
-
-def measure_command(kind: str, **arguments: Any) -> list[str]:
-    return [sys.executable, str(HERE / "measure.py"), kind, json.dumps(arguments)]
+    return json.loads(printed.splitlines()[-1]) | costs | {"seconds": time.perf_counter() - clock}
 
 
 def measured(kind: str, **arguments: Any) -> Record:
     """What a function of measure.py returns, run alone in a new process."""
-    return in_new_process(measure_command(kind, **arguments))
+    return in_new_process([sys.executable, str(HERE / "measure.py"), kind, json.dumps(arguments)])
 
 
 def finished(name: Record, path: Path) -> bool:
     """A run that has a `config` is known by that, however its settings were spelled."""
-    same = [k for k in name if k not in ("config", "settings")]
-    for record in read(path):
-        if all(record.get(k) == name[k] for k in same):
-            if "config" in name and record["config"] == name["config"]:
-                return True
-            if record["settings"] == name["settings"]:
-                if "config" not in name:
-                    return True
-                raise InputError(f"{path} has this run with other preset values: change --results")
+    for record in find(read(path), **{k: name[k] for k in name.keys() - {"config", "settings"}}):
+        known_by = "config" if "config" in name else "settings"
+        if record[known_by] == name[known_by]:
+            return True
+        if record["settings"] == name["settings"]:
+            raise InputError(f"{path} has this run with other preset values: change --results")
     return False
 
 
-def run_all(jobs: Iterable[Job], path: Path, total: int | None = None) -> list[str]:
+def run_all(jobs: Iterable[Job], path: Path) -> list[str]:
     """Run the jobs that the file lacks, and add each to it. Returns those that failed."""
     failed = []
-    path.parent.mkdir(parents=True, exist_ok=True)
-    for number, (name, work) in enumerate(jobs, 1):
+    for name, work in jobs:
         shown = name["settings"] | {"seed": name["seed"]}
         label = " ".join([name["part"], *(f"{k}={v}" for k, v in shown.items())])
-        print(f"[{number}{f'/{total}' if total else ''}] {label}: ", end="", flush=True)
+        print(f"{label}: ", end="", flush=True)
         if finished(name, path):
             print("already finished")
             continue
-        origin = {"commit": commit(), "machine": machine()}
         try:
-            record = name | origin | work()  # a reused run keeps its own origin
+            record = name | {"commit": commit(), "machine": machine()} | work()
         except subprocess.TimeoutExpired:
             print("the time is up; the same command resumes from the last checkpoint")
             break
@@ -152,6 +136,7 @@ def run_all(jobs: Iterable[Job], path: Path, total: int | None = None) -> list[s
             print(f"FAILED: {error}")
             failed.append(label)
             continue
+        path.parent.mkdir(parents=True, exist_ok=True)
         with folders.turn(path.parent):
             write(path, [*read(path), record])  # read again: another process may have added to it
         score = record.get("error_mean")
@@ -164,6 +149,5 @@ def exit_status(work: Callable[[], list[str]]) -> int:
     failed: list[str] = []
     status = console.exit_status(lambda: failed.extend(work()))
     if failed:
-        heading = "These failed; the same command tries them again:"
-        print(heading, *failed, sep="\n  ", file=sys.stderr)
+        print("These failed, and will be tried again:", *failed, sep="\n  ", file=sys.stderr)
     return status or int(bool(failed))

@@ -1,153 +1,119 @@
 """Measurements of time and memory, one to a process:  python measure.py NAME SETTINGS_AS_JSON"""
 
 import json
+import os
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import jax
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # to run in a clone, uninstalled
+ROOT = Path(__file__).resolve().parents[1]
+sys.path[:0] = [str(ROOT), str(ROOT / "examples")]  # to run in a clone, uninstalled
 
-from jobs import cores
+import gauss_newton
+import own_data
 
 import deeponet_attention as da
-from deeponet_support import metrics
+from deeponet_support.metrics import inference_ms
 from solvers import one_lapack_thread
 
-ROUNDS = 9
-ROUND_SECONDS = 0.2  # for each cell, unless two chunks take longer
-CHUNK = 10
+CHUNK = 20  # steps, so that SOAP finds new bases as often as in a run
+
+
+def timed(work: Callable, *arguments: Any) -> tuple[Any, float]:
+    """What it returns, and its seconds."""
+    clock = time.perf_counter()
+    return jax.block_until_ready(work(*arguments)), time.perf_counter() - clock
 
 
 class Timed:
     """An untrained model, whose compiled steps can be timed."""
 
-    def __init__(self, config: da.Config, pde: da.PDE, data: da.Data) -> None:
-        self.config, self.data = config, jax.device_put(data)
-        self.trainer = da.Trainer(config, pde, da.measure_scales(pde, data, config.loss != "data"))
-        self.state = self.trainer.first_state(da.init_params(config, pde, 0))
-        self.step_ms(1)  # which compiles
-
-    def step_ms(self, chunks: int) -> float:
-        state, key, clock = self.state, jax.random.key(0), time.perf_counter()
-        for _ in range(chunks):
-            state, _ = self.trainer.train_chunk(state, self.data, key, CHUNK)
-        jax.block_until_ready(state)
-        return 1e3 * (time.perf_counter() - clock) / (chunks * CHUNK)
+    def __init__(self, config: da.Config, data: da.Data) -> None:
+        da.check_size(config, pde := da.pde_for(config))
+        trainer = da.Trainer(config, pde, da.measure_scales(pde, data, config.loss != "data"))
+        state, key = trainer.first_state(da.init_params(config, pde, 0)), jax.random.key(0)
+        self.config = config
+        self.chunk = partial(trainer.train_chunk, state, jax.device_put(data), key, CHUNK)
+        jax.block_until_ready(self.chunk())  # which compiles
 
 
 @one_lapack_thread()
-def step_times(models: list[Timed], rounds: int = 0) -> np.ndarray:  # (rounds, models)
+def step_times(models: list[Timed], rounds: int = 9) -> np.ndarray:  # (rounds, models)
     """Milliseconds a step. The models take turns, and so share the noise."""
-    # An even number of chunks, so that SOAP finds new bases as often as in a run.
-    pairs = [int(np.clip(1e3 * ROUND_SECONDS / (2 * CHUNK * m.step_ms(2)), 1, 25)) for m in models]
-    turns = list(zip(models, pairs, strict=True))
-    return np.array([[model.step_ms(2 * n) for model, n in turns] for _ in range(rounds or ROUNDS)])
-
-
-def untrained(config: da.Config) -> da.Model:
-    return da.support.plan(replace(config, train_functions=2)).fresh(0)
-
-
-def training(**settings: Any) -> dict[str, Any]:
-    """One whole run, with its times."""
-    config = da.configure(**settings)
-    _, result = da.run(config)
-    kept = "error_mean error_std train_seconds compile_seconds inference_ms parameters"
-    step_ms = 1e3 * result["train_seconds"] / config.steps
-    return {name: result[name] for name in kept.split()} | {"step_ms": step_ms}
-
-
-def resumable(seeds: int = 1, **settings: Any) -> dict[str, Any]:
-    """Untimed runs, as the command line makes them: their checkpoints are under runs/."""
-    result = da.run_seeds(da.configure(**settings), range(seeds))
-    by_seed = [entry["error_mean"] for entry in result["runs"]]
-    return {"error_mean": result["error_mean"], "seed_errors": by_seed}
-
-
-def prepare(**settings: Any) -> dict[str, Any]:
-    """Compile a run's steps into JAX's cache on disk, without taking one."""
-    job = da.support.plan(da.configure(**settings))
-    job.trainer.start(job.trainer.first_state(job.fresh(0).params), job.task.train, 0)
-    return {}
+    return 1e3 / CHUNK * np.array([[timed(m.chunk)[1] for m in models] for _ in range(rounds)])
 
 
 def cell_times(cells: list[dict[str, Any]]) -> dict[str, Any]:
-    """A few steps of each cell, in turns. A physics step has an equal data step beside it.
-
-    They compile side by side, and none is timed until all have. One that fails spares the rest.
-    """
+    """A few steps of one problem's cells. A physics step has an equal data step beside it."""
     configs = [da.configure(**settings) for settings in cells]
-    with_data = [replace(config, loss="data") for config in configs]
-    data = {pde: da.data_set(pde, 0, 100) for pde in {config.pde for config in configs}}
+    every = list(dict.fromkeys(configs + [replace(config, loss="data") for config in configs]))
+    data = da.data_set(configs[0].pde, 0, 100)
+    with ThreadPoolExecutor(os.cpu_count()) as threads:  # to compile side by side
+        models = list(threads.map(partial(Timed, data=data), every))
+    ms = dict(zip(every, step_times(models).round(4).T.tolist(), strict=True))
 
-    def compiled(config: da.Config) -> Timed:
-        da.check_size(config, pde := da.pde_for(config))
-        return Timed(config, pde, data[config.pde])
+    def times(config: da.Config) -> dict[str, Any]:
+        untrained = da.support.plan(replace(config, train_functions=2)).fresh(0)
+        predict = partial(da.predict, untrained, extrapolate=True)
+        found = dict(step_ms=ms[config], data_step_ms=ms[replace(config, loss="data")])
+        found["inference_ms"] = inference_ms(predict, data.inputs[:1], data.points)
+        return found | dict(device=jax.devices()[0].device_kind)
 
-    with ThreadPoolExecutor(cores()) as threads:
-        pending = {c: threads.submit(compiled, c) for c in dict.fromkeys(configs + with_data)}
-    trainers = {c: future.result() for c, future in pending.items() if not future.exception()}
-    rounds = step_times(list(trainers.values())).round(4).T
-    ms = dict(zip(trainers, rounds.tolist(), strict=False))
-
-    def times(config: da.Config, data_config: da.Config) -> dict[str, Any]:
-        if error := pending[config].exception() or pending[data_config].exception():
-            return {"failure": f"{type(error).__name__}: {error}"[:300]}
-        predict = partial(da.predict, untrained(config), extrapolate=True)
-        inputs, points, _ = data[config.pde]
-        return {
-            "step_ms": ms[config],
-            "data_step_ms": ms[data_config],
-            "inference_ms": metrics.inference_ms(predict, inputs[:1], points),
-            "device": jax.devices()[0].device_kind,
-        }
-
-    return {"cells": list(map(times, configs, with_data))}
+    return {"cells": list(map(times, configs))}
 
 
-def step_ratio(pde: str) -> dict[str, Any]:
-    settings = dict(pde=pde, loss="physics")
-    (timed,) = cell_times([settings])["cells"]
-    return {"ratio": float(np.median(np.divide(timed["step_ms"], timed["data_step_ms"])))}
+def training(**settings: Any) -> dict[str, Any]:
+    _, result = da.run(da.configure(**settings))
+    return {name: result[name] for name in ("error_mean", "train_seconds", "compile_seconds")}
 
 
-def scaling(variant: int, tenfold: str) -> dict[str, Any]:
-    """A step of `dr` with the data loss, with ten times the functions, points or sensors."""
-    config = da.configure(variant=variant)
-    sizes = dict(functions=config.functions, points=config.points, sensors=100)
-    n, points, m = (size * (10 if name == tenfold else 1) for name, size in sizes.items())
-    config = replace(config, functions=n, points=points)
-    pde, draw = (
-        da.pde_for(config)._replace(sensors=da.unit_grid(m)),
-        np.random.default_rng(0).random,
-    )
-    noise = da.Data(draw((200, m, 1)), draw((1000, 2)), draw((200, 1000, 1)))  # it costs the same
-    ms = step_times([Timed(config, pde, noise)])
-    return {"step_ms": float(np.median(ms))}
+def refined(checkpoint: str) -> dict[str, Any]:
+    model, seconds = timed(gauss_newton.refine, da.load(checkpoint))
+    result = da.support.plan(model.config, None, model).score(model)
+    return {name: result[name] for name in ("error_mean", "errors")} | {"refine_seconds": seconds}
 
 
-def million_points(pde: str) -> dict[str, Any]:
-    """`predict` with an untrained variant 2, compiling included."""
-    model, a = untrained(da.configure(pde=pde)), da.data_set(pde, 0, 1, solved=False).inputs
-    points, clock = da.unit_grid(1000, 1000), time.perf_counter()
-    da.predict(model, a, points)
-    return {"seconds": time.perf_counter() - clock}
+def calls(pde: str) -> dict[str, float]:
+    """The seconds that a user waits for each, compiling included."""
+    clock, job = time.perf_counter(), da.support.plan(da.configure(pde=pde))
+    model = job.fresh(0)
+    job.trainer.start(job.trainer.first_state(model.params), job.task.train, 0)
+    seconds = {"first_step": time.perf_counter() - clock}
+    with TemporaryDirectory() as folder:
+        da.save(model, path := Path(folder) / "model.npz")
+        model, seconds["load"] = timed(da.load, path)
+    a = job.task.test.inputs[:1]
+    for name, side in ("one_point", 1), ("again", 1), ("million_points", 1000):
+        _, seconds[name] = timed(da.predict, model, a, da.unit_grid(side, side))
+    _, seconds["with_sensors"] = timed(da.with_sensors, model, model.problem.sensors[::3])
+    return seconds
+
+
+def own_file(functions: int) -> dict[str, Any]:
+    """`own_data.py` on a file like that of its page."""
+    x = np.linspace(0, 1, 40)
+    a = np.random.default_rng(0).normal(size=(functions, 3)) @ np.cos(np.outer([1, 3, 5], x))
+    with TemporaryDirectory() as folder:
+        np.savez(path := f"{folder}/a.npz", inputs=a, points=x, values=np.cumsum(a, axis=1) / 40)
+        assert own_data.main([path, "--steps", "100", "--out", f"{folder}/out"]) == 0
+    return {}
 
 
 def peer_data(path: str, validation: bool) -> dict[str, Any]:
     """Save, for DeepXDE, the very functions and points of our `dr` runs."""
     _, train, test = da.benchmark(da.configure(pde="dr"), validation)
-    arrays = dict(inputs=train.inputs, values=train.values)
+    arrays = dict(inputs=train.inputs, values=train.values, points=train.points)
     arrays |= dict(test_inputs=test.inputs, test_values=test.values)
-    flat: dict[str, Any] = {name: x[..., 0].astype(np.float32) for name, x in arrays.items()}
-    np.savez(path, points=train.points.astype(np.float32), **flat)
+    np.savez(path, **jax.tree.map(lambda x: np.float32(x.squeeze()), arrays))
     return {}
 
 

@@ -1,6 +1,6 @@
 """What the study compares, and the paper's ten claims as ratios that it can test."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -12,17 +12,6 @@ import deeponet_attention as da
 
 PAIRS = [(pde, loss) for loss in ("data", "physics") for pde in da.BENCHMARKS]
 DEPTHS = 1, 2, 4, 8
-MODELS = [(v, 1) for v in da.VARIANTS] + [(2, depth) for depth in DEPTHS[1:]]  # (variant, depth)
-
-# Each row has the part of the records, and its settings. Each keeps the changes of those above it.
-OUR_ENCODINGS = dict(preset="paper-small", encoding="tuned", max_cycles=2)
-ABLATION: dict[str, tuple[str, Record]] = {
-    "The paper's method": ("cells", dict(preset="paper-small")),
-    "Then our encodings": ("ablation", OUR_ENCODINGS),
-    "Then SOAP": ("ablation", dict(OUR_ENCODINGS, optimizer="soap")),
-}
-FOLLOWED = (1, 1), (2, 1)  # the models that take those steps, on dr with data
-
 DRAWS = 2000
 SEED_NOISE = 1.4  # most seeds differ by about 20% either way, which fewer than three can't show
 NEAR = 1.5  # a quoted size counts as reproduced within this factor
@@ -48,30 +37,16 @@ def cell(
     return find(records, part=part, pde=pde, loss=loss, variant=variant, depth=depth)
 
 
-def mean(runs: list[Record], name: str = "error_mean") -> float:
-    return float(np.mean([run[name] for run in runs]))
-
-
-def round_seconds(timed: Record) -> np.ndarray:
-    """A cell's training time, once for each round of its short pass."""
-    return np.array(timed["step_ms"]) * timed["config"]["steps"] / 1e3
-
-
-def seconds(timed: Record) -> float:
-    return float(np.median(round_seconds(timed)))
-
-
 class Check(NamedTuple):
     claim: int
     label: str
     estimate: Estimate
     low: float = 1.0  # the range that the claim asks for
     high: float = np.inf
-    tested: bool = True  # a CPU's times do not test a claim about a GPU
 
     @property
     def verdict(self) -> str:
-        if not self.tested or self.estimate is None:
+        if self.estimate is None:
             return UNTESTED
         _, low, high = self.estimate
         if self.low < low and high < self.high:
@@ -107,15 +82,10 @@ def error_ratio(over: list[Record], under: list[Record]) -> Estimate:
     return a.mean() / b.mean(), low / margin, high * margin
 
 
-def time_ratio(over: np.ndarray, under: np.ndarray, combine: Callable) -> Estimate:
-    """Both are (cells, rounds). The bootstrap draws the rounds."""
-    rounds = np.random.default_rng(0).integers(over.shape[1], size=(DRAWS, over.shape[1]))
-
-    def ratio(i: np.ndarray | slice) -> float:
-        return combine(np.median(over[:, i], axis=1), np.median(under[:, i], axis=1))
-
-    low, high = np.percentile([ratio(i) for i in rounds], [2.5, 97.5])
-    return ratio(slice(None)), low, high
+def time_ratio(by_round: np.ndarray) -> Estimate:
+    """Of nine rounds, the second least and the second greatest bound the median at 96%."""
+    ordered = np.sort(by_round)
+    return np.median(ordered), ordered[1], ordered[-2]
 
 
 def near(claim: int, label: str, estimate: Estimate, quoted: float) -> Check:
@@ -152,27 +122,24 @@ def depth_checks(records: list[Record]) -> Iterator[Check]:
 
 
 def time_checks(records: list[Record]) -> Iterator[Check]:
-    def timed(loss: str, *variants: int) -> list[Record]:  # of all the problems, or else of none
+    def timed(name: str, loss: str, *variants: int) -> np.ndarray:  # (cells, rounds), or empty
         found = [cell(records, p, loss, v, part="times") for p in da.BENCHMARKS for v in variants]
-        return [runs[0] for runs in found] if all(found) else []
+        runs = [each[0] for each in found] if all(found) else []
+        return np.array([np.multiply(run[name], run["config"]["steps"]) for run in runs])
 
     for variants, quoted in ((1, 3), 2.87), ((2, 4, 5), 7.82):
-        runs, estimate = timed("physics", *variants), None
-        if runs:
-            physics, data = (np.array([r[k] for r in runs]) for k in ("step_ms", "data_step_ms"))
-            estimate = time_ratio(physics, data, lambda a, b: np.median(a / b))
+        physics, data = (timed(name, "physics", *variants) for name in ("step_ms", "data_step_ms"))
+        estimate = time_ratio(np.median(physics / data, axis=0)) if data.size else None
         yield near(7, f"variants {variants}: physics step ÷ equal data step", estimate, quoted)
     for loss, quoted in ("data", 4.82), ("physics", 6.37):
-        slow, quick = (np.array(list(map(round_seconds, timed(loss, v)))) for v in (5, 1))
-        both = slow.size and quick.size
-        estimate = time_ratio(slow, quick, lambda a, b: a.mean() / b.mean()) if both else None
+        slow, quick = timed("step_ms", loss, 5), timed("step_ms", loss, 1)
+        estimate = time_ratio(slow.sum(0) / quick.sum(0)) if slow.size and quick.size else None
         yield near(8, f"{loss}: variant 5's time ÷ 1's", estimate, quoted)
 
 
 def study_checks(records: list[Record]) -> list[Check]:
-    devices = {run["device"] for run in find(records, part="times")}
-    on_gpu = bool(devices) and "cpu" not in devices
-    checks = [*depth_checks(records), *(c._replace(tested=on_gpu) for c in time_checks(records))]
+    on_gpu = [run for run in find(records, part="times") if run["device"] != "cpu"]
+    checks = [*depth_checks(records), *time_checks(on_gpu)]  # the paper's times are a GPU's
     for pde, loss in PAIRS:
         checks += variant_checks(pde, loss, {v: cell(records, pde, loss, v) for v in da.VARIANTS})
     return sorted(checks, key=lambda check: check.claim)

@@ -15,14 +15,15 @@ import deeponet_attention as da
 TINY = dict(
     pde="poisson", variant=1, width=8, layers=2, train_functions=8, steps=24, optimizer="adam"
 )
-ELSEWHERE = json.dumps({"format": 1, "records": [dict(part="steps", settings={}, machine={})]})
+ELSEWHERE = json.dumps({"format": 1, "records": [dict(part="scaling", settings={}, machine={})]})
 
 
-def test_a_timed_run_ends_on_the_error_of_a_plain_one(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    timed, plain = measure.training(**TINY), measure.resumable(**TINY)
-    assert measure.resumable(**TINY) == plain and "already finished" in capsys.readouterr().out
-    assert timed["error_mean"] == plain["error_mean"]
+def test_a_refinement_is_scored_on_the_test_functions(tmp_path, monkeypatch):
+    model, result = da.run(da.configure(**TINY))
+    da.save(model, tmp_path / "model.npz")
+    monkeypatch.setattr(measure.gauss_newton, "refine", lambda model: model)
+    assert measure.refined(str(tmp_path / "model.npz"))["errors"] == result["errors"]
+    assert measure.training(**TINY)["error_mean"] == result["error_mean"]
 
 
 def test_peak_memory_is_that_of_the_new_process():
@@ -40,7 +41,7 @@ def test_peak_memory_is_that_of_the_new_process():
 
 def test_a_measurement_needs_no_wait4(monkeypatch):
     monkeypatch.delattr(jobs.os, "wait4", raising=False)
-    assert jobs.in_new_process([sys.executable, "-c", "print('{\"a\": 1}')"]) == {"a": 1}
+    assert jobs.in_new_process([sys.executable, "-c", "print('{\"a\": 1}')"])["a"] == 1
     with pytest.raises(ValueError, match="failed"):
         jobs.in_new_process([sys.executable, "-c", "exit(3)"])
 
@@ -58,23 +59,23 @@ def test_a_part_resumes_after_a_failure(tmp_path, monkeypatch, capsys):
     asked = []
 
     def fails_once(command):
-        asked.append(json.loads(command[-1])["pde"])
+        asked.extend(json.loads(command[-1]).values())
         if len(asked) == 2:
             raise da.InputError("this measurement failed")
         return {}
 
     monkeypatch.setattr(jobs, "in_new_process", fails_once)
-    command = ["steps", "--results", str(tmp_path / "results.json")]
+    command = ["scaling", "--results", str(tmp_path / "results.json")]
     assert [benchmark.main(command), benchmark.main(command)] == [1, 0]
-    assert asked == ["dr", "burgers", "poisson", "burgers"]
-    assert len(jobs.read(tmp_path / "results.json")) == 3
+    assert asked == ["dr", "poisson", 300, 3000, "poisson"]
+    assert len(jobs.read(tmp_path / "results.json")) == 4
 
 
 @pytest.mark.parametrize(
     "part, content, cause",
     [
-        ("steps", "notes", "not a file of results"),
-        ("steps", ELSEWHERE, "another machine"),
+        ("scaling", "notes", "not a file of results"),
+        ("scaling", ELSEWHERE, "another machine"),
         ("search", None, "--peer-python"),
         ("peer", None, "needs the results"),
         ("report", None, "has no results"),
@@ -93,18 +94,24 @@ def test_what_cannot_be_measured_is_refused(part, content, cause, tmp_path, caps
 def test_only_the_cores_that_the_process_may_use_are_counted(monkeypatch):
     monkeypatch.setattr(jobs.os, "cpu_count", lambda: 128)
     monkeypatch.setattr(jobs.os, "sched_getaffinity", lambda pid: {3, 7, 8})
-    assert jobs.cores() == 3
+    assert jobs.machine()["cores"] == 3
 
 
-def test_the_steps_and_a_large_prediction_can_be_timed(monkeypatch):
+def test_what_users_call_can_be_timed(monkeypatch):
     configure = da.configure
-    monkeypatch.setattr(da, "configure", lambda **settings: configure(**TINY | settings))
-    monkeypatch.setattr(measure, "ROUNDS", 1)
-    assert (
-        measure.scaling(1, "sensors")["step_ms"] > 0 and measure.step_ratio("poisson")["ratio"] > 0
-    )
-    assert measure.million_points("poisson")["seconds"] > 0
+    monkeypatch.setattr(da, "configure", lambda **settings: configure(**TINY | {"variant": 2}))
+    seconds = measure.calls("poisson")
+    assert seconds.keys() < report.MEASURED.keys() and min(seconds.values()) > 0
 
 
-def test_a_table_lists_the_seeds_as_the_command_line_does():
-    assert report.flags(dict(max_cycles=2, seeds=3)) == "`--max-cycles 2 --seeds 0 1 2`"
+def test_the_peer_gets_our_time_at_its_best_rate_and_at_half_of_it(tmp_path):
+    def record(part, error, **settings):
+        times = dict(train_seconds=20.2, compile_seconds=10)
+        return dict(part=part, settings=settings, seed=0, error_mean=error, **times)
+
+    records = [record("peer", 1, loss=loss, variant=2) for loss in ("data", "physics")]
+    for loss in "data", "physics":
+        records += [record("search", abs(x - 4), loss=loss, learning_rate=x) for x in (2, 4, 8)]
+    jobs.write(tmp_path / "r.json", records)
+    runs = [run for kind, run in benchmark.plan("peer", tmp_path / "r.json") if kind == "deepxde"]
+    assert [(run["learning_rate"], run["seconds"]) for run in runs] == [(4, 30), (2, 30)] * 2

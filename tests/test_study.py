@@ -3,10 +3,8 @@
 import json
 import re
 import shlex
-import time
 from dataclasses import asdict
 from itertools import pairwise
-from pathlib import Path
 
 import jax
 import jobs
@@ -20,7 +18,6 @@ from jobs import read
 from verdicts import FAILS, HOLDS, OPEN, UNTESTED
 
 import deeponet_attention as da
-from test_deeponet_attention import TINY
 
 RECORDS = read(study.HERE / "study.json")
 ONE_CELL = ["--pde", "poisson", "--loss", "physics", "--variant", "1"]
@@ -38,7 +35,16 @@ def test_the_list_is_every_cell_once_as_the_main_file_reads_it(capsys):
 
 
 def test_it_survives_a_failed_run_and_skips_a_finished_one(tmp_path, capsys):
-    command = [*ONE_CELL, "--steps", "2", "--optimizer", "adam", "--out", str(tmp_path), "--seeds"]
+    command = [
+        *ONE_CELL,
+        "--steps",
+        "2",
+        "--preset",
+        "paper-small",
+        "--out",
+        str(tmp_path),
+        "--seeds",
+    ]
     assert study.main([*command, "-1", "0"]) == 1  # the main file refuses the first seed
     assert "seed=-1" in capsys.readouterr().err
     (record,) = read(tmp_path / "study.json")
@@ -48,14 +54,13 @@ def test_it_survives_a_failed_run_and_skips_a_finished_one(tmp_path, capsys):
     assert read(tmp_path / "study.json") == [record]
 
 
-def test_the_most_telling_cells_come_first():
-    first = [(c["pde"], c["loss"], c["variant"]) for c in study.cells(study.parse([]))[:5]]
-    assert first[:2] == [("dr", "data", 1), ("dr", "data", 2)]
-    assert first[2:] == [("dr", "physics", 1), ("dr", "physics", 2), ("poisson", "physics", 2)]
+def test_variants_1_and_2_come_first():
+    first = [(c["variant"], c["depth"]) for c in study.cells(study.parse([]))[:12]]
+    assert first == [(1, 1), (2, 1)] * 6
 
 
 def test_it_stops_when_the_time_is_up_and_goes_on_later(tmp_path, capsys):
-    command = [*ONE_CELL, "--steps", "2", "--optimizer", "adam", "--out", str(tmp_path)]
+    command = [*ONE_CELL, "--steps", "2", "--preset", "paper-small", "--out", str(tmp_path)]
     assert study.main([*command, "--seeds", "0", "1", "--minutes", "0.001"]) == 0
     printed = capsys.readouterr().out
     assert "time is up" in printed and "seed=1" not in printed
@@ -66,8 +71,7 @@ def test_it_stops_when_the_time_is_up_and_goes_on_later(tmp_path, capsys):
     assert study.main([*command, "--minutes", "nan"]) == 2
 
 
-@pytest.mark.parametrize("cores, sizes", [(2, [8, 8, 5, 5, 5, 5]), (16, [16, 10, 10])])
-def test_cells_are_timed_together_and_each_gets_its_own(cores, sizes, tmp_path, monkeypatch):
+def test_a_problems_cells_are_timed_together_and_each_gets_its_own(tmp_path, monkeypatch):
     groups = []
 
     def measured(kind, cells):
@@ -75,47 +79,21 @@ def test_cells_are_timed_together_and_each_gets_its_own(cores, sizes, tmp_path, 
         return {"cells": [{"timed": cell} for cell in cells]}
 
     monkeypatch.setattr(jobs, "measured", measured)
-    monkeypatch.setattr(jobs, "cores", lambda: cores)
     assert study.main(["--times", "--out", str(tmp_path)]) == 0
-    assert [len(group) for group in groups] == sizes
+    assert [len(group) for group in groups] == [16, 10, 10]
     assert [r["timed"] == r["settings"] for r in read(tmp_path / "study.json")] == [True] * 36
 
 
-def test_the_times_survive_a_cell_that_fails(tmp_path, monkeypatch, capsys):
+def test_the_times_fill_table_5(tmp_path, monkeypatch):
     configure, tiny = da.configure, dict(width=8, layers=1, functions=1, points=2, steps=50)
-
-    def in_this_process(kind, cells):
-        if len(cells) == 3:
-            raise da.InputError("the process died")
-        return measure.cell_times(cells)
-
     monkeypatch.setattr(da, "configure", lambda **settings: configure(**settings | tiny))
-    monkeypatch.setattr(jobs, "measured", in_this_process)
-    monkeypatch.setattr(measure, "ROUNDS", 2)
-    monkeypatch.setitem(da.VARIANTS, 4, da.Parts(False, False, False, False))
-    command = ["--times", "--preset", "paper", "--pde", "burgers", "--loss", "data", "--out"]
-    command += [str(tmp_path), "--variant"]
-    assert study.main([*command, "1", "4"]) == 1 and "needs tokens" in capsys.readouterr().out
-    assert study.main([*command, "1", "2", "3", "4"]) == 1
-    records = read(tmp_path / "study.json")
-    assert [r["settings"]["variant"] for r in records] == [1, 2, 3]
+    monkeypatch.setattr(jobs, "measured", lambda kind, cells: measure.cell_times(cells))
+    command = ["--times", "--preset", "paper", "--pde", "burgers", "--variant", "1", "--out"]
+    assert study.main([*command, str(tmp_path)]) == 0
+    data, physics = records = read(tmp_path / "study.json")
+    assert data["step_ms"] == physics["data_step_ms"] != physics["step_ms"]
     assert all(min(*r["step_ms"], r["inference_ms"]) > 0 for r in records)
-    monkeypatch.undo()
     assert "| `burgers` | data | " in report.study_tables(records)["table5, paper"]
-
-
-def test_a_prepared_cell_finds_its_steps_compiled(tmp_path, monkeypatch):
-    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
-    study.compiler_cache.cache_clear()
-    first, second = (TINY | dict(pde="poisson", variant=1, width=width) for width in (4, 8))
-
-    def compiled():
-        return len(list(Path(study.compiler_cache().name).glob("jit_train_chunk-*-cache")))
-
-    study.train(first, 0, tmp_path, time.monotonic() + 600, following=second)
-    assert compiled() == 2
-    study.train(second, 0, tmp_path, time.monotonic() + 600, following=None)
-    assert compiled() == 2
 
 
 def made_up(error, part="cells", seed=0, **settings):
@@ -128,7 +106,7 @@ def made_up(error, part="cells", seed=0, **settings):
 
 def as_in_the_paper(seeds=(0, 1, 2)):
     records = []
-    for cell in study.cells(study.parse(["--optimizer", "muon"])):
+    for cell in study.cells(study.parse([])):
         pde, physics, variant = cell["pde"], cell["loss"] == "physics", cell["variant"]
         error = {1: 10, 2: 2, 3: 3 if pde == "poisson" else 12, 4: 1.5, 5: 1.2}[variant]
         if physics and pde != "poisson" and variant == 4:
@@ -191,25 +169,24 @@ def test_an_interval_from_three_seeds_holds_the_truth_95_times_in_100():
     assert 0.92 < np.mean([low < 1 < high for low, high in intervals]) < 0.98
 
 
-def test_each_optimiser_has_tables_of_its_own():
-    muon, soap = as_in_the_paper(), [made_up(0.777, pde="dr", variant=1)]
-    alone, mixed = report.study_tables(muon), report.study_tables(muon + soap)
-    assert "agrees" not in mixed["claims"]  # only the paper's method judges the paper
-    assert alone["table3, cpu-muon"] == mixed["table3, cpu-muon"]
-    assert report.error(soap) in mixed["table3, cpu"]
+def test_only_the_papers_method_judges_the_paper():
+    tables = report.study_tables(as_in_the_paper())
+    assert "agrees" not in tables["claims"] and "| 200 ± " in tables["table3, cpu"]
 
 
 def test_tables_1_and_2_print_and_write_nothing(tmp_path, capsys):
     assert study.main(["--sizes", "--preset", "paper", "--docs", str(tmp_path)]) == 0
     printed = capsys.readouterr().out
     assert (
-        "| --width | 64 |" in printed and "| 46,081 |" in printed and not list(tmp_path.iterdir())
+        "| `dr` | data | 64 | 4 |" in printed
+        and "| 46,081 |" in printed
+        and not list(tmp_path.iterdir())
     )
 
 
 def test_a_report_keeps_the_tables_that_it_has_no_records_for(tmp_path):
     jobs.write(tmp_path / "r.json", [made_up(1e-3, variant=2)])
-    names = "headline", "beyond", "table5, cpu", "table5, cpu-muon"
+    names = "baseline", "refined", "table5, cpu"
     page = "".join(f"<!-- {name} -->\nkept\n<!-- end -->\n" for name in names)
     (tmp_path / "results.md").write_text(page)
     flags = ["--results", str(tmp_path / "r.json"), "--docs", str(tmp_path)]
@@ -225,10 +202,15 @@ def test_the_paper_preset_judges_where_it_has_run_and_stands_beside_the_papers_e
     assert "| 3 (`dr` data: variant 1 ÷ 2) | not run |" in tables["claims"].splitlines()[2]
     tables = report.study_tables([*runs, made_up(5e-4, variant=1, preset="paper")])
     assert "| 1 (`dr` data: variant 1 ÷ 2) | disagrees |" in tables["claims"].splitlines()[3]
-    with pytest.raises(ValueError, match="not the paper's"):
-        report.check_study([made_up(1e-3, preset="paper-small", optimizer="muon")])
+
+
+def test_a_report_refuses_what_is_not_todays_study(tmp_path):
+    with pytest.raises(ValueError, match="not the study"):
+        report.write_study([made_up(1e-3, steps=5)], tmp_path)
     with pytest.raises(ValueError, match="earlier release"):
-        report.check_study([runs[0] | {"config": runs[0]["config"] | {"width": 128}}])
+        report.write_study([made_up(1e-3) | {"config": asdict(da.Config(width=128))}], tmp_path)
+    with pytest.raises(ValueError, match="no results"):
+        report.write_study([], tmp_path)
 
 
 def test_the_ablation_changes_one_thing_at_a_time():
