@@ -238,10 +238,10 @@ def layer_norm(params: Params, x: Array) -> Array:
 
 def init_block(key: Array, width: int) -> Params:
     # W_K starts as a copy of W_Q. A query then scores highest the tokens that resemble it,
-    # which are those near its own position: a good first guess for a PDE. W_V starts large,
-    # because a mean over many values is much smaller than the query that it is added to.
+    # which are those near its own position: a good first guess for a PDE. Both start small, so
+    # that no sensor is ignored. W_V starts large, since a mean over many values is small.
     random_keys = jax.random.split(key)  # these have nothing to do with attention's keys
-    w_q = init_weights(random_keys[0], width, width)
+    w_q = init_weights(random_keys[0], width, width) / 2
     w_v = 3 * init_weights(random_keys[1], width, width)
     return {"q": w_q, "k": w_q.copy(), "v": w_v, "norm": init_layer_norm(width)}
 
@@ -809,7 +809,7 @@ def soap_step(g: Array, old: dict[str, Any], decay: float) -> tuple[Array, dict[
     v = running_mean(rotated(g, old["bases"]) ** 2, old["v"])
     new = old | {"m": m, "v": v, "covariances": running_mean(covariances(g), old["covariances"])}
 
-    ahead = running_mean(g, m)  # M as it will be if the next gradient is the same (Nesterov)
+    ahead = 0.96 * m + 0.04 * g  # a long memory overshoots; a little of G damps that (Nesterov)
     root = v**0.5 + 1e-4 * v.mean() ** 0.5 + 1e-20
     boost = root**-0.3  # dividing by V^0.65 moves further where the gradients are small
     step = rotated(ahead, old["bases"]) / root * boost / boost.mean()
@@ -869,22 +869,22 @@ def warm_up_and_decay(peak_rate: float, steps: int, power: float = 1.4) -> Calla
     return rate
 
 
-def optimizer_named(name: str, rate: Callable) -> Any:
-    if name == "soap":
-        return soap(rate)
+def optimizer_named(name: str, rate: Callable, steps: int) -> Any:
+    if name == "soap":  # its running means remember a twentieth of the run, within limits
+        return soap(rate, decay=min(max(1 - 20 / steps, 0.9), 0.997))
     optimizer = optax.adam(rate) if name == "adam" else optax.contrib.muon(rate, beta=0.98)
     return optax.chain(optax.clip_by_global_norm(1.0), optimizer)
 
 
 def make_optimizer(peak_rate: float, steps: int, adam: bool = False) -> Any:  # for your own loop
-    return optimizer_named("adam" if adam else "soap", warm_up_and_decay(peak_rate, steps))
+    return optimizer_named("adam" if adam else "soap", warm_up_and_decay(peak_rate, steps), steps)
 
 
 # 11. Settings, and the command ----------------------------------------------------------------
 #
 # `Config` holds the choices that are ours to make, and a *preset* is a named set of them. "cpu" is
-# our default, sized for minutes on two cores. "paper" is the paper's method, sized for a GPU, and
-# "paper-small" the same with smaller batches and fewer steps.
+# our method, sized for minutes on two cores, and "gpu" the same for one card. "paper" is the
+# paper's method, sized for a GPU, and "paper-small" the same with smaller batches and fewer steps.
 
 
 def setting(text: str, *choices: object, default: Any) -> Any:
@@ -917,12 +917,12 @@ class Config:
 
     train_functions: int = setting("input functions in the training set", default=5000)
     labelled: int = setting("with --loss both: functions that have a solution", default=20)
-    functions: int = setting("functions drawn at each step", default=16)
+    functions: int = setting("functions drawn at each step", default=8)
     points: int = setting("points drawn for each of those functions", default=32)
     condition_weight: float = setting("weight of the initial and boundary terms", default=1.0)
-    steps: int = setting("training steps", default=5400)
+    steps: int = setting("training steps", default=9000)
     optimizer: str = setting("how to step", "soap", "adam", "muon", default="soap")
-    learning_rate: float = setting("the peak learning rate", default=0.026)
+    learning_rate: float = setting("the peak learning rate", default=0.032)
     schedule: str = setting("how the rate falls", "power", "exponential", default="power")
     decay_power: float = setting("the power schedule is (1 - done) ** this", default=1.4)
     from_preset: InitVar[Mapping | None] = None  # the values that `configure` has filled in
@@ -952,27 +952,28 @@ PAPER: dict[str, Any] = dict(  # tanh, Glorot and Adam are from the benchmark th
     max_cycles=4, placement="before", optimizer="adam", learning_rate=1e-3, schedule="exponential",
 )  # fmt: skip
 
-# A row applies if each of its words is the run's preset, problem, loss or optimiser. It overrides
+# A row applies if each of its words describes the run; "ours" is "cpu" or "gpu". It overrides
 # `Config` and the rows above. None names a variant, since those are compared on equal terms.
 PRESETS: dict[str, dict[str, Any]] = {
-    "burgers":             dict(train_functions=2000),
-    "cpu physics":         dict(points=16, learning_rate=0.016),
-    "cpu dr physics":      dict(steps=10_000),
-    "cpu burgers":         dict(layers=4, max_cycles=1, steps=12_000),
-    "cpu burgers data":    dict(heads=8, learning_rate=0.02),
-    "cpu burgers physics": dict(condition_weight=10.0),
-    "cpu poisson":         dict(layers=3, max_cycles=1),
-    "cpu poisson data":    dict(heads=8, functions=6, steps=7000, learning_rate=0.03),
-    "cpu poisson physics": dict(functions=4, steps=14_000, learning_rate=0.012, boundary="exact"),
-    "cpu adam":            dict(learning_rate=4e-3),
-    "cpu muon":            dict(learning_rate=4e-3),
-    "paper":               dict(PAPER, functions=32, points=128, steps=100_000),
-    "paper physics":       dict(points=64),
-    "paper-small":         dict(PAPER, functions=16, points=64, steps=20_000),
-    "paper-small physics": dict(points=32),
-    "paper-small poisson": dict(functions=4, steps=10_000),
+    "burgers":              dict(train_functions=2000),
+    "ours physics":         dict(points=16, steps=13_000, learning_rate=0.026),
+    "ours burgers":         dict(layers=4, max_cycles=1, steps=20_000, learning_rate=0.024),
+    "ours burgers physics": dict(condition_weight=10.0),
+    "ours poisson":         dict(layers=3, max_cycles=1, functions=4, steps=11_000),
+    "ours poisson physics": dict(learning_rate=0.016, boundary="exact"),
+    "gpu":                  dict(width=64, functions=64, steps=20_000, learning_rate=0.01),
+    "gpu data":             dict(points=128),
+    "gpu burgers":          dict(train_functions=8000),
+    "gpu poisson":          dict(functions=32),
+    "ours adam":            dict(learning_rate=4e-3),
+    "ours muon":            dict(learning_rate=4e-3),
+    "paper":                dict(PAPER, functions=32, points=128, steps=100_000),
+    "paper physics":        dict(points=64),
+    "paper-small":          dict(PAPER, functions=16, points=64, steps=20_000),
+    "paper-small physics":  dict(points=32),
+    "paper-small poisson":  dict(functions=4, steps=10_000),
 }  # fmt: skip
-CHOICES = {"pde": BENCHMARKS, "preset": ["cpu", "paper-small", "paper"]}
+CHOICES = {"pde": BENCHMARKS, "preset": ["cpu", "gpu", "paper-small", "paper"]}
 
 
 def configure(**given: Any) -> Config:
@@ -985,8 +986,9 @@ def configure(**given: Any) -> Config:
             raise InputError(f"{flag(name)} must be one of {tuple(CHOICES[name])}, not {value!r}")
     asked = values | given
     loss = "data" if asked["loss"] == "data" else "physics"
+    method = "ours" if asked["preset"] in ("cpu", "gpu") else "theirs"
     for words, row in PRESETS.items():
-        if set(words.split()) <= {asked["preset"], asked["pde"], loss, asked["optimizer"]}:
+        if set(words.split()) <= {method, asked["preset"], asked["pde"], loss, asked["optimizer"]}:
             values |= row
     if isinstance(given.get("width"), Integral):
         values["heads"] = math.gcd(values["heads"], given["width"])  # so that they divide it
@@ -1085,7 +1087,7 @@ def optimizer_for(config: Config) -> Any:
     rate = warm_up_and_decay(config.learning_rate, config.steps, config.decay_power)
     if config.schedule == "exponential":  # by a tenth in each 2000 of 100,000 steps
         rate = optax.exponential_decay(config.learning_rate, config.steps, 0.9**50)
-    return optimizer_named(config.optimizer, rate)
+    return optimizer_named(config.optimizer, rate, config.steps)
 
 
 class Trainer:

@@ -637,7 +637,7 @@ def test_soap_is_adam_in_the_eigenbases_of_the_gradients():
         g, (L, R) = g / np.linalg.norm(g), bases
         m, v = 0.9 * m + 0.1 * g, 0.9 * v + 0.1 * (L.T @ g @ R) ** 2
         left, right = 0.9 * left + 0.1 * g @ g.T, 0.9 * right + 0.1 * g.T @ g
-        step = L.T @ (0.9 * m + 0.1 * g) @ R / v**0.65 / np.mean(v**-0.15)
+        step = L.T @ (0.96 * m + 0.04 * g) @ R / v**0.65 / np.mean(v**-0.15)
         expected = -0.1 / (1 - 0.9**k) ** 0.5 * L @ step @ R.T
         assert distance(np.vstack([update["w"], update["b"]]), expected) < 5e-3
         if k == 3:

@@ -42,7 +42,7 @@ class Job:
         return self.method.Trainer(self.config, pde, scales)
 
     def fresh(self, seed: int) -> Model:
-        problem, (pde, _) = self.model.problem, problems.restated(self.method, self.model)
+        problem, pde = self.model.problem, problems.as_pde(self.method, self.model.problem)
         channels = problem.input_channels, problem.output_channels
         params = self.model.params or self.method.init_params(self.config, pde, seed, *channels)
         return replace(self.model, params=params)
@@ -209,9 +209,10 @@ def plan(
         config, task = adopted(config, task)
     problem = task.problem if task else problems.of_pde(method.pde_for(config))
     problem = inherited_problem(problem, start) if start else problem
-    if physics and "index" in dict(problem.query_encoding) and config.variant not in (1, 3):
+    method.check_size(config, pde := problems.as_pde(method, problem))
+    on_grid = physics and "index" in dict(problem.query_encoding)
+    if on_grid and "cross" in method.init_params(config, pde, 0, 1, 1):
         raise InputError("a model defined on its grid only has no derivatives: use --loss data")
-    method.check_size(config, problems.as_pde(method, problem))
 
     if task:
         scales = problems.fitted_scales(problem, task.train, physics)

@@ -219,7 +219,7 @@ def variant_row(result: dict[str, Any], out: Path, task: da.Task) -> Row:
 
 def chosen_configs(flags: argparse.Namespace, start: da.Model | None) -> list[da.Config]:
     given = {name: x for name, x in vars(flags).items() if name in da.Config.__dataclass_fields__}
-    defaults: dict[str, Any] = dict(DEFAULTS) if given.get("preset", "cpu") == "cpu" else {}
+    defaults: dict[str, Any] = dict(DEFAULTS) if given.get("preset", "cpu") in ("cpu", "gpu") else {}
     if start:
         if flags.sensor_cycles is not None:
             raise InputError("--sensor-cycles does nothing to the model to start from: drop it")
@@ -263,7 +263,9 @@ def compare(flags: argparse.Namespace) -> None:
     say(f"\n{'variant':>13}  channel  seeds     error   centred  training  {COSTS}")
     for row in networks + simple:
         for channel, errors in enumerate(row.errors.T):
-            figures = " ".join(f"{error:>9.2e}" for error in errors).replace("nan", "  -")
+            unscored = np.isnan(simple[0].errors[:, channel])  # even for the mean solution
+            shown = np.where(unscored, "-", [f"{error:.2e}" for error in errors])
+            figures = " ".join(f"{figure:>9}" for figure in shown)
             say(f"{row.name:>13} {channel:>8} {row.seeds:>6} {figures} {row.costs}".rstrip())
     for channel in range(task.problem.output_channels):
         best = min(simple + networks, key=lambda row: row.errors[1, channel])

@@ -1,7 +1,7 @@
 """Turn the layouts in which people keep operator data into one: `Functions`.
 
 Each layout offers every reading of the arrays that fits their shapes. Exactly one must remain,
-or the user chooses with --layout. docs/usage.md lists the layouts.
+or the user chooses with --layout. docs/own-data.md lists the layouts.
 """
 
 import re
