@@ -155,6 +155,13 @@ def test_exercise_a_fourth_pde(edited, tmp_path):
     assert module.load(tmp_path / "seed0.npz").problem.conditions.keys() == {"initial", "periodic"}
 
 
+def test_exercise_a_sixth_variant(edited, tmp_path):
+    module = edited(applied(EXERCISES[4]))
+    flags = "--variant 6 --width 8 --layers 1 --steps 2 --train-functions 8 --optimizer adam --out"
+    assert module.main([*flags.split(), str(tmp_path)]) == 0
+    assert module.load(tmp_path / "seed0.npz").params.keys() > {"branch", "self", "cross"}
+
+
 @pytest.mark.parametrize("row", [(0, 0, 0, 0), (1, 0, 1, 0), (1, 0, 0, 1)])
 def test_an_impossible_variant_is_an_error(row, monkeypatch):
     monkeypatch.setitem(da.VARIANTS, 5, da.Parts(*row))
