@@ -684,6 +684,26 @@ def test_a_preset_follows_the_problem_and_the_loss_alone(name, loss):
     assert (paper.optimizer, paper.condition_weight, paper.boundary) == ("adam", 1, "soft")
 
 
+@pytest.mark.parametrize("name, loss", list(product(da.BENCHMARKS, ["data", "physics"])))
+def test_the_gpu_preset_is_our_method_at_another_size(name, loss):
+    cpu, gpu = (da.configure(pde=name, loss=loss, preset=preset) for preset in ("cpu", "gpu"))
+    sizes = {"preset", "width", "train_functions", "functions", "points", "steps", "learning_rate"}
+    assert {"width", "functions"} < changed(cpu, gpu) <= sizes
+    da.check_size(replace(gpu, variant=5), da.pde_for(gpu))
+
+
+def test_the_gpu_preset_runs_without_one(capsys):
+    da.run_and_print([0], da.configure(preset="gpu", steps=2, train_functions=8, layers=1))
+    assert np.isfinite(float(capsys.readouterr().out.split("L2 error ")[1].split(",")[0]))
+
+
+@pytest.mark.parametrize("steps, decay", [(1, 0.9), (2000, 0.99), (10**6, 0.997)])
+def test_soap_remembers_a_twentieth_of_the_run(steps, decay):
+    optimizer, w = da.make_optimizer(0.1, steps), jnp.ones(())
+    _, (_, (state,)) = optimizer.update(w, optimizer.init(w))
+    assert 1 - state["m"].item() == pytest.approx(decay)
+
+
 def test_the_defaults_that_a_reader_sees_are_those_that_run():
     assert da.Config() == da.configure()
     assert da.configure(loss="physics", condition_weight=0).condition_weight == 0
