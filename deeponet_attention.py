@@ -457,7 +457,7 @@ def relative_errors(predicted: np.ndarray, reference: np.ndarray) -> np.ndarray:
 
 
 def first_run(steps: int = 2000) -> None:
-    """Print each model's relative error on 20 other sources: about 0.13 and 0.04."""
+    """Print each model's relative error on 20 other sources: about 0.13 and 0.05."""
     sources = solvers.random_smooth_field(np.random.default_rng(0), 1020)
     a = sources[..., None]  # (N, m, 1)
     x = unit_grid(100, 100)  # (P, 2): the nodes of an even grid on the unit square
@@ -486,7 +486,7 @@ def first_run(steps: int = 2000) -> None:
     show("cross-attention", with_attention, init_attention_deeponet(key, d=2, width=32))
 
 
-# That is the paper's point: the model whose points choose their sensors has a third of the error.
+# That is the paper's point: the model whose points choose their sensors has under half the error.
 
 
 # 7. The three problems ------------------------------------------------------------------------

@@ -239,7 +239,7 @@ def test_the_docs_show_the_recorded_results_of_todays_presets():
         (study.HERE.parent / name).read_text("utf-8") for name in ("README.md", "docs/results.md")
     )
     shown = dict(re.findall(r"<!-- ([^>]*) -->\n(.*?)<!-- end -->", readme + results, re.S))
-    assert {"quoted", "claims"} <= shown.keys()
+    assert {"headline", "quoted", "claims"} <= shown.keys()
     for name, table in shown.items():
         assert table and table == tables[name], name
     for r in (r for r in RECORDS if "config" in r):
