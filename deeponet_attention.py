@@ -869,9 +869,9 @@ def warm_up_and_decay(peak_rate: float, steps: int, power: float = 1.4) -> Calla
     return rate
 
 
-def optimizer_named(name: str, rate: Callable, steps: int) -> Any:
+def optimizer_named(name: str, rate: Callable, steps: int, most_decay: float = 0.99) -> Any:
     if name == "soap":  # its running means remember a twentieth of the run, within limits
-        return soap(rate, decay=min(max(1 - 20 / steps, 0.9), 0.997))
+        return soap(rate, decay=min(max(1 - 20 / steps, 0.9), most_decay))
     optimizer = optax.adam(rate) if name == "adam" else optax.contrib.muon(rate, beta=0.98)
     return optax.chain(optax.clip_by_global_norm(1.0), optimizer)
 
@@ -956,11 +956,11 @@ PAPER: dict[str, Any] = dict(  # tanh, Glorot and Adam are from the benchmark th
 # `Config` and the rows above. None names a variant, since those are compared on equal terms.
 PRESETS: dict[str, dict[str, Any]] = {
     "burgers":              dict(train_functions=2000),
-    "ours physics":         dict(points=16, steps=13_000, learning_rate=0.026),
+    "ours physics":         dict(points=16, steps=13_000, learning_rate=0.02),
     "ours burgers":         dict(layers=4, max_cycles=1, steps=20_000, learning_rate=0.024),
-    "ours burgers physics": dict(condition_weight=10.0),
+    "ours burgers physics": dict(condition_weight=10.0, learning_rate=0.016),
     "ours poisson":         dict(layers=3, max_cycles=1, functions=4, steps=11_000),
-    "ours poisson physics": dict(learning_rate=0.016, boundary="exact"),
+    "ours poisson physics": dict(learning_rate=0.012, boundary="exact"),
     "gpu":                  dict(width=64, functions=64, steps=20_000, learning_rate=0.01),
     "gpu data":             dict(points=128),
     "gpu burgers":          dict(train_functions=8000),
@@ -1087,7 +1087,8 @@ def optimizer_for(config: Config) -> Any:
     rate = warm_up_and_decay(config.learning_rate, config.steps, config.decay_power)
     if config.schedule == "exponential":  # by a tenth in each 2000 of 100,000 steps
         rate = optax.exponential_decay(config.learning_rate, config.steps, 0.9**50)
-    return optimizer_named(config.optimizer, rate, config.steps)
+    most_decay = 0.997 if config.loss == "data" else 0.99  # with more, the physics loss can diverge
+    return optimizer_named(config.optimizer, rate, config.steps, most_decay)
 
 
 class Trainer:

@@ -697,11 +697,15 @@ def test_the_gpu_preset_runs_without_one(capsys):
     assert np.isfinite(float(capsys.readouterr().out.split("L2 error ")[1].split(",")[0]))
 
 
-@pytest.mark.parametrize("steps, decay", [(1, 0.9), (2000, 0.99), (10**6, 0.997)])
-def test_soap_remembers_a_twentieth_of_the_run(steps, decay):
-    optimizer, w = da.make_optimizer(0.1, steps), jnp.ones(())
-    _, (_, (state,)) = optimizer.update(w, optimizer.init(w))
-    assert 1 - state["m"].item() == pytest.approx(decay)
+def test_soap_remembers_a_twentieth_of_the_run_but_never_enough_for_physics_to_diverge():
+    def decay(optimizer):
+        _, (_, (state,)) = optimizer.update(jnp.ones(()), optimizer.init(jnp.ones(())))
+        return round(1 - state["m"].item(), 4)
+
+    for loss, most in ("data", 0.997), ("physics", 0.99), ("both", 0.99):
+        configs = [da.configure(loss=loss, steps=steps) for steps in (1, 1000, 10**6)]
+        assert [decay(da.optimizer_for(config)) for config in configs] == [0.9, 0.98, most]
+    assert decay(da.make_optimizer(0.1, 10**6)) == 0.99  # it cannot know the loss
 
 
 def test_the_defaults_that_a_reader_sees_are_those_that_run():

@@ -11,7 +11,7 @@ from helpers import ROOT
 import deeponet_attention as da
 
 FLAGS = ["--width", "8", "--layers", "2", "--train-functions", "20", "--steps", "40"]
-SOAP = "return soap(rate, decay=min(max(1 - 20 / steps, 0.9), 0.997))"
+SOAP = "return soap(rate, decay=min(max(1 - 20 / steps, 0.9), most_decay))"
 
 
 @pytest.fixture
