@@ -219,7 +219,8 @@ def variant_row(result: dict[str, Any], out: Path, task: da.Task) -> Row:
 
 def chosen_configs(flags: argparse.Namespace, start: da.Model | None) -> list[da.Config]:
     given = {name: x for name, x in vars(flags).items() if name in da.Config.__dataclass_fields__}
-    defaults: dict[str, Any] = dict(DEFAULTS) if given.get("preset", "cpu") in ("cpu", "gpu") else {}
+    ours = given.get("preset", "cpu") in ("cpu", "gpu")
+    defaults: dict[str, Any] = dict(DEFAULTS) if ours else {}
     if start:
         if flags.sensor_cycles is not None:
             raise InputError("--sensor-cycles does nothing to the model to start from: drop it")
