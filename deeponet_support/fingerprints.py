@@ -22,10 +22,9 @@ TOLERANCE = 1e-5  # so that another machine's rounding passes
 
 
 def of_code(method: Method, *more: object) -> str:
-    """A digest of all that the method can reach, as it is in memory: its code and its constants.
+    """A digest of the code and constants that the method can reach, less comments and docstrings.
 
-    So it sees a notebook's edit as it does a file's. Comments and docstrings play no part.
-    """
+    It reads them from memory, and so sees a notebook's edit as it does a file's."""
     roots = [getattr(method, name) for name in Method.__annotations__]
     return hashlib.sha256(ascii(list(_contents([roots, more], {}))).encode()).hexdigest()[:16]
 
