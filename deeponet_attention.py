@@ -153,9 +153,8 @@ def one_head(q: Array, k: Array, v: Array) -> Array:  # (n, d_k), (m, d_k), (m, 
 
 def attention(q: Array, k: Array, v: Array, heads: int, head: Callable | None = None) -> Array:
     """(n, p), (m, p), (m, p) -> (n, p). Each of h groups of the channels goes through a head."""
-    head = head or one_head
     qs, ks, vs = (jnp.split(x, heads, axis=1) for x in (q, k, v))
-    return jnp.hstack(list(map(head, qs, ks, vs)))
+    return jnp.hstack(list(map(head or one_head, qs, ks, vs)))
 
 
 # 3. Positional encodings and tokens -----------------------------------------------------------
@@ -277,10 +276,8 @@ def cross_attention(
 
 
 def init_read_out(key: Array, width: int, c_u: int, norm: bool = True) -> Params:
-    params: Params = {"readout": init_mlp(key, [width, width, c_u])}
-    if norm:
-        params["readout_norm"] = init_layer_norm(width)
-    return params
+    params: Params = {"readout_norm": init_layer_norm(width)} if norm else {}
+    return params | {"readout": init_mlp(key, [width, width, c_u])}
 
 
 def read_out(params: Params, z: Array) -> Array:  # (p,) -> (c_u,)
@@ -451,7 +448,8 @@ def relative_errors(predicted: np.ndarray, reference: np.ndarray) -> np.ndarray:
 
 
 # That is enough for a first run. In the *diffusion-reaction* problem, a source f(x) heats a rod,
-# and u(x, t) is its temperature. Both models learn f -> u from 1000 solved examples:
+# and u(x, t) is its temperature. Both models learn f -> u from 1000 solved examples. The one
+# whose points choose their sensors has under half the error, and that is the paper's point:
 #
 #     python -c "import deeponet_attention as da; da.first_run()"
 
@@ -484,9 +482,6 @@ def first_run(steps: int = 2000) -> None:
     with_attention = partial(attention_deeponet, sensors=jnp.array(unit_grid(100)))
     show("dot product", deeponet, init_deeponet(key, m=100, d=2, width=32))
     show("cross-attention", with_attention, init_attention_deeponet(key, d=2, width=32))
-
-
-# That is the paper's point: the model whose points choose their sensors has under half the error.
 
 
 # 7. The three problems ------------------------------------------------------------------------
@@ -606,8 +601,7 @@ def poisson() -> PDE:
         return CONDUCTIVITY * (u_xx + u_yy) + interpolate(a.reshape(32, 32), point)
 
     def boundary(u: Field, a: Array, point: Array) -> Array:
-        along = point[0]
-        side = jnp.floor(4 * point[1]).astype(int)  # one of the four
+        along, side = point[0], jnp.floor(4 * point[1]).astype(int)  # one of the four sides
         return u(jnp.array([[0, along], [1, along], [along, 0], [along, 1]])[side])
 
     encoding = (("index", 32),)  # a node's number in the grid: see `gamma_at`
@@ -774,7 +768,6 @@ def physics_loss(
 
 # ======= The paper's method ends here. To see how the command runs it, skip to section 11. =======
 
-
 # 10. Our addition: a faster optimiser ---------------------------------------------------------
 #
 # Adam scales each weight by itself, so it crawls along a narrow valley that lies askew to the
@@ -816,13 +809,18 @@ def soap_step(g: Array, old: dict[str, Any], decay: float) -> tuple[Array, dict[
     return rotated(step, jax.tree.map(jnp.transpose, old["bases"])), new
 
 
-def with_new_bases(old: dict[str, Any]) -> dict[str, Any]:
-    """V moves to the new axes as variances do: by the squared cosines between old and new."""
-    bases, cosines = {}, {}
-    for side, covariance in old["covariances"].items():
-        _, bases[side] = jnp.linalg.eigh(covariance / (covariance.trace() + 1e-30))
-        cosines[side] = (old["bases"][side].T @ bases[side]) ** 2
-    return old | {"v": rotated(old["v"], cosines), "bases": bases}
+def with_new_bases(before: list[dict]) -> list[dict]:  # the states of all the matrices
+    squares = [x for old in before for x in old["covariances"].values()]
+    eigenvectors, after = {}, []
+    for size in {len(x) for x in squares}:  # a GPU is far quicker with all of one size at once
+        stack = jnp.array([x / (x.trace() + 1e-30) for x in squares if len(x) == size])
+        eigenvectors[size] = iter(jnp.linalg.eigh(stack)[1])
+    for old in before:
+        bases = {side: next(eigenvectors[len(x)]) for side, x in old["covariances"].items()}
+        # V moves to the new axes as variances do: by the squared cosines between old and new.
+        cosines = {side: (old["bases"][side].T @ bases[side]) ** 2 for side in bases}
+        after.append(old | {"v": rotated(old["v"], cosines), "bases": bases})
+    return after
 
 
 def soap(rate: Callable, decay: float = 0.99, every: int = 20) -> optax.GradientTransformation:
@@ -855,7 +853,7 @@ def soap(rate: Callable, decay: float = 0.99, every: int = 20) -> optax.Gradient
             updates.append(shaped_like(part, -length * direction))
             after.append(new)
         due = (count + 1) % every == 0  # eigenvectors are costly, and change slowly
-        after = jax.lax.cond(due, lambda: list(map(with_new_bases, after)), lambda: after)
+        after = jax.lax.cond(due, with_new_bases, lambda same: same, after)
         return jax.tree.unflatten(tree, updates), (count + 1, after)
 
     return optax.GradientTransformation(init, update)
@@ -961,8 +959,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "ours burgers physics": dict(condition_weight=10.0, learning_rate=0.016),
     "ours poisson":         dict(layers=3, max_cycles=1, functions=4, steps=11_000),
     "ours poisson physics": dict(learning_rate=0.012, boundary="exact"),
-    "gpu":                  dict(width=64, functions=64, steps=20_000, learning_rate=0.01),
-    "gpu data":             dict(points=128),
+    "gpu":                  dict(width=64, layers=5, functions=64, steps=20_000),
+    "gpu data":             dict(points=128, steps=30_000, learning_rate=0.01),
+    "gpu physics":          dict(points=32, learning_rate=0.007),
     "gpu burgers":          dict(train_functions=8000),
     "gpu poisson":          dict(functions=32),
     "ours adam":            dict(learning_rate=4e-3),

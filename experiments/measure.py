@@ -1,7 +1,6 @@
 """Measurements of time and memory, one to a process:  python measure.py NAME SETTINGS_AS_JSON"""
 
 import json
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -57,22 +56,24 @@ def cell_times(cells: list[dict[str, Any]]) -> dict[str, Any]:
     configs = [da.configure(**settings) for settings in cells]
     every = list(dict.fromkeys(configs + [replace(config, loss="data") for config in configs]))
     data = da.data_set(configs[0].pde, 0, 100)
-    with ThreadPoolExecutor(os.cpu_count()) as threads:  # to compile side by side
+    untrained = [da.support.plan(replace(c, train_functions=2)).fresh(0) for c in configs]
+    predicts = [partial(da.predict, model, extrapolate=True) for model in untrained]
+    with ThreadPoolExecutor() as threads:  # to compile side by side
         models = list(threads.map(partial(Timed, data=data), every))
+        list(threads.map(lambda predict: predict(data.inputs[:1], data.points), predicts))
     ms = dict(zip(every, step_times(models).round(4).T.tolist(), strict=True))
 
-    def times(config: da.Config) -> dict[str, Any]:
-        untrained = da.support.plan(replace(config, train_functions=2)).fresh(0)
-        predict = partial(da.predict, untrained, extrapolate=True)
+    def times(config: da.Config, predict: Callable) -> dict[str, Any]:
         found = dict(step_ms=ms[config], data_step_ms=ms[replace(config, loss="data")])
         found["inference_ms"] = inference_ms(predict, data.inputs[:1], data.points)
         return found | dict(device=jax.devices()[0].device_kind)
 
-    return {"cells": list(map(times, configs))}
+    return {"cells": list(map(times, configs, predicts))}
 
 
-def training(**settings: Any) -> dict[str, Any]:
-    _, result = da.run(da.configure(**settings))
+def training(validation: bool = False, **settings: Any) -> dict[str, Any]:
+    config = da.configure(**settings)
+    _, result = da.run(config, task=da.benchmark(config, validation) if validation else None)
     return {name: result[name] for name in ("error_mean", "train_seconds", "compile_seconds")}
 
 
