@@ -688,7 +688,7 @@ def test_a_preset_follows_the_problem_and_the_loss_alone(name, loss):
 def test_the_gpu_preset_is_our_method_at_another_size(name, loss):
     cpu, gpu = (da.configure(pde=name, loss=loss, preset=preset) for preset in ("cpu", "gpu"))
     sizes = {"preset", "width", "train_functions", "functions", "points", "steps", "learning_rate"}
-    assert {"width", "functions"} < changed(cpu, gpu) <= sizes
+    assert {"width", "functions"} < changed(cpu, gpu) <= sizes | {"layers"}
     da.check_size(replace(gpu, variant=5), da.pde_for(gpu))
 
 

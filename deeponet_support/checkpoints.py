@@ -92,8 +92,7 @@ def save(path: Path, predict: Callable, model: Model, record: dict, state: dict)
     meta["scales"] = model.a_scale, model.x_scale, model.u_scale
     meta["constrained"] = (constrain := model.problem.constrain) is not None
     meta["zero_on_the_edge"] = getattr(constrain, "__name__", "") == "zero_on_the_edge"
-    arrays: dict[str, Any] = named(model.params, PARAMS) | state
-    arrays["sketches"] = meta.pop("sketches")
+    arrays = named(model.params, PARAMS) | state | {"sketches": meta.pop("sketches")}
     arrays["meta"] = json.dumps(meta, default=lambda x: x.tolist())
     write_atomically(path, lambda file: np.savez(file, **arrays))
 

@@ -141,8 +141,7 @@ class Folder:
 
     def finished(self, seed: int) -> bool:
         picture = self.checkpoint(seed).with_suffix(".png")
-        drawn = picture.exists() and b"IEND" in picture.read_bytes()[-12:]
-        whole = seed in self.trained and drawn
+        whole = seed in self.trained and picture.exists() and b"IEND" in picture.read_bytes()[-12:]
         return seed in self.runs() and (whole or not os.access(self.path, os.W_OK))
 
     def unfinished(self) -> Iterator[int]:

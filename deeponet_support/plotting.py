@@ -42,6 +42,5 @@ def of_run(model: Model, result: dict[str, Any], predicted: np.ndarray) -> Any:
         bins = np.array_split(np.arange(len(losses)), min(len(losses), 200))
         axes.plot([i[-1] + 1 for i in bins], [losses[i].mean() for i in bins], label=name)
     axes.legend()
-    score = "residual" if values is None else "relative L2 error"
-    figure.suptitle(f"{cell(model.config)}: mean {score} {result['error_mean']:.2e}")
+    figure.suptitle(f"{cell(model.config)}: mean {result['score']} {result['error_mean']:.2e}")
     return figure

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -217,7 +218,9 @@ def plan(
     if task:
         scales = problems.fitted_scales(problem, task.train, physics)
     else:
-        task = Task(problem, *method.data_sets(config, False))
+        with ThreadPoolExecutor() as other_core:  # the first `init_params` compiles for seconds
+            other_core.submit(method.init_params, config, pde, 0, 1, 1)
+            task = Task(problem, *method.data_sets(config, False))
         found = [(x,) for x in method.measure_scales(method.pde_for(config), task.train, physics)]
         scales = Scale(*found[:2]), problems.unit_box(problem.box), Scale(*found[2:4])
     if start:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
@@ -83,9 +84,10 @@ def refine(settings: Record, seed: int, out: Path) -> Record:
 
 def timing_jobs(rivals: list[Record]) -> Iterator[Job]:
     """The first job to run times them all in one process, so that a slow spell hits each alike."""
-    timed = cache(lambda: jobs.measured("cell_times", cells=rivals)["cells"])
+    # A future keeps a failure too, so that the other jobs do not repeat it.
+    timed = cache(partial(ThreadPoolExecutor(1).submit, jobs.measured, "cell_times", cells=rivals))
     for i, settings in enumerate(rivals):
-        yield named("times", settings, 0), partial(lambda i: timed()[i], i)
+        yield named("times", settings, 0), partial(lambda i: timed().result()["cells"][i], i)
 
 
 def baseline_jobs(ours: Record, flags: argparse.Namespace) -> Iterator[Job]:

@@ -83,9 +83,9 @@ def error_ratio(over: list[Record], under: list[Record]) -> Estimate:
 
 
 def time_ratio(by_round: np.ndarray) -> Estimate:
-    """Of nine rounds, the second least and the second greatest bound the median at 96%."""
-    ordered = np.sort(by_round)
-    return np.median(ordered), ordered[1], ordered[-2]
+    """The k-th least and the k-th greatest of the rounds bound their median, at 95% or more."""
+    ordered, k = np.sort(by_round), max(1, int(stats.binom.ppf(0.025, len(by_round), 0.5)))
+    return np.median(ordered), ordered[k - 1], ordered[-k]
 
 
 def near(claim: int, label: str, estimate: Estimate, quoted: float) -> Check:

@@ -84,6 +84,22 @@ def test_a_problems_cells_are_timed_together_and_each_gets_its_own(tmp_path, mon
     assert [r["timed"] == r["settings"] for r in read(tmp_path / "study.json")] == [True] * 36
 
 
+def test_a_failed_timing_is_tried_once_for_each_problem(tmp_path, monkeypatch):
+    tried = []
+
+    def measured(kind, cells):
+        tried.append(cells[0]["pde"])
+        raise da.InputError("this measurement failed")
+
+    monkeypatch.setattr(jobs, "measured", measured)
+    assert study.main(["--times", "--out", str(tmp_path)]) == 1 and tried == list(da.BENCHMARKS)
+
+
+@pytest.mark.parametrize("rounds, interval", [(9, (2, 8)), (15, (4, 12))])  # from the sign test
+def test_the_interval_of_a_time_follows_the_number_of_rounds(rounds, interval):
+    assert verdicts.time_ratio(np.arange(rounds, 0, -1))[1:] == interval
+
+
 def test_the_times_fill_table_5(tmp_path, monkeypatch):
     configure, tiny = da.configure, dict(width=8, layers=1, functions=1, points=2, steps=50)
     monkeypatch.setattr(da, "configure", lambda **settings: configure(**settings | tiny))
