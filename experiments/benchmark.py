@@ -20,7 +20,7 @@ from verdicts import PAIRS
 from solvers import InputError
 
 NETWORKS = ("data", "relu"), ("physics", "tanh"), ("physics", "gelu")  # DeepXDE's, to search
-RATES = 5e-4, 1e-3, 2e-3, 4e-3, 8e-3
+RATES = 1e-3, 2e-3, 4e-3, 8e-3, 16e-3
 
 
 def plan(part: str, results: Path) -> Iterator[tuple[str, Record]]:
