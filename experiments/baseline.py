@@ -26,10 +26,8 @@ FACTORS = dict(width=1.5, functions=2, points=2, layers=1.3, learning_rate=1.6, 
 def search(pde: str, loss: str, results: Path) -> Generator[Job, None, Record]:
     """Yields each new trial, reads its error from `results`, and returns the best flags."""
     ours = da.configure(pde=pde, loss=loss)
-    best: Record = dict(
-        pde=pde, loss=loss, preset="cpu", variant=1, width=64, layers=ours.layers, points=8
-    )
-    best |= dict(functions=96 if loss == "data" else 32, learning_rate=0.012)
+    best: Record = dict(pde=pde, loss=loss, preset="cpu", variant=1, width=64, layers=ours.layers)
+    best |= dict(points=8, functions=96 if loss == "data" else 32, learning_rate=0.012)
     if loss != "data" and ours.boundary == "soft":
         best["condition_weight"] = ours.condition_weight
 
@@ -47,16 +45,20 @@ def search(pde: str, loss: str, results: Path) -> Generator[Job, None, Record]:
         best = best | change if better else best
         return better
 
-    for name in [name for name in FACTORS if name in best]:
-        first = best[name]
-        for factor in FACTORS[name], 1 / FACTORS[name]:
-            while (yield from gains(**{name: times(best[name], factor)})):
-                pass
-            if best[name] != first:
-                break
-    for name in "muon", "adam":
-        yield from gains(optimizer=name, learning_rate=da.configure(optimizer=name).learning_rate)
-    return best
+    while True:
+        for name in [name for name in FACTORS if name in best]:
+            first = best[name]
+            for factor in FACTORS[name], 1 / FACTORS[name]:
+                while (yield from gains(**{name: times(best[name], factor)})):
+                    pass
+                if best[name] != first:
+                    break
+        tuned, larger = best, {k: times(best[k], FACTORS[k]) for k in ("width", "functions")}
+        for name, sizes in ("muon", {}), ("adam", {}), ("adam", larger):  # Adam's steps are cheap
+            rate = da.configure(optimizer=name).learning_rate
+            yield from gains(optimizer=name, learning_rate=rate, **sizes)
+        if best == tuned:  # otherwise another optimiser has won, and gets its own search
+            return best
 
 
 def times(value: float, factor: float) -> float:
@@ -76,9 +78,8 @@ def equal_time(flags: Record, rounds: int = 9) -> Record:
     """Variant 2's seconds of training, and the steps that these flags take in as long."""
     task, ours = rival(flags["pde"], flags["loss"])
     ms = step_times([ours, Timed(da.configure(**flags), task.train)], rounds)
-    steps = ours.config.steps
-    equal = steps * np.median(ms[:, 0] / ms[:, 1])
-    return {"steps": math.ceil(equal), "rival_seconds": np.median(ms[:, 0]) * steps / 1e3}
+    steps = math.ceil(ours.config.steps * np.median(ms[:, 0] / ms[:, 1]))
+    return {"steps": steps, "rival_seconds": np.median(ms[:, 0]) * ours.config.steps / 1e3}
 
 
 def trial(flags: Record) -> Record:

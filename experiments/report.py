@@ -164,8 +164,7 @@ def study_tables(records: list[Record]) -> dict[str, str]:
     presets = [find(records, preset=name) for name in ("paper", "paper-small")]
     for key, known in QUOTED.items():
         quoted.append([*key, known, *(error(cell(own, "dr", *key)) for own in presets)])
-    head = "Loss | Variant | Depth | The paper | `paper` | `paper-small`"
-    tables["quoted"] = table(head, quoted)
+    tables["quoted"] = table("Loss | Variant | Depth | The paper | `paper` | `paper-small`", quoted)
     checks = verdicts.checks_of_the_paper(records)
     claims = [claim_row(number, checks) for number in verdicts.CLAIMS]
     tables["claims"] = table("Claim | The paper says | We measured | Verdict", claims)
@@ -214,9 +213,8 @@ def publish(tables: dict[str, str], docs: Path) -> None:
         raise InputError("the file has no results: check --results")
     marks, shown = re.compile(r"(<!-- ([^>]*) -->\n)(.*?)(<!-- end -->)", re.DOTALL), ""
     for page in [docs / "results.md", *docs.parent.glob("README.md")]:
-        text = marks.sub(
-            lambda m: m[1] + (tables.get(m[2]) or m[3]) + m[4], page.read_text("utf-8")
-        )
+        old = page.read_text("utf-8")
+        text = marks.sub(lambda m: m[1] + (tables.get(m[2]) or m[3]) + m[4], old)
         write_text(page, text)
         shown += text
     for name, rows in tables.items():

@@ -17,6 +17,22 @@ def landscape(flags):
     return {"error_mean": miss + (1 if flags.get("optimizer") == "muon" else 1.5)}
 
 
+def test_a_larger_model_is_tried_with_adam_and_then_searched(tmp_path, monkeypatch):
+    def two_valleys(flags):  # SOAP's best is the start. Adam is worse there, but better far off.
+        adam = flags.get("optimizer") == "adam"
+        width, functions = (144, 192) if adam else (64, 96)
+        miss = abs(np.log(flags["width"] / width)) + abs(np.log(flags["functions"] / functions))
+        return {"error_mean": miss + (0.4 if adam else 1)}
+
+    def search():
+        best.update((yield from baseline.search("poisson", "data", tmp_path / "study.json")))
+
+    best = {}
+    monkeypatch.setattr(baseline, "trial", two_valleys)
+    assert not jobs.run_all(search(), tmp_path / "study.json")
+    assert (best["optimizer"], best["width"], best["functions"]) == ("adam", 144, 192)
+
+
 def test_it_is_searched_trained_in_equal_time_refined_and_reported(tmp_path, monkeypatch):
     def train(settings, seed, *where):
         run = made_up(6e-3 if settings["variant"] == 1 else 2e-3, seed=seed)
