@@ -185,10 +185,8 @@ def frequencies(kind: str, number: float, count: int) -> Array:  # (count,)
 
 
 def positional_encoding(x: Array, width: int, encoding: Encoding, summed: bool = False) -> Array:
-    """γ(x): (d,) in the unit box -> (width,). Each coordinate has its own group of channels.
-
-    If `summed`, each has all the channels instead, and they are added: γ(x) + γ(t).
-    """
+    """γ(x): (d,) in the unit box -> (width,). Each coordinate has its own group of channels."""
+    # If `summed`, each has all the channels instead, and they are added: γ(x) + γ(t).
     count = width // 2 if summed else width // (2 * len(encoding))
     if count == 0:
         raise ValueError(f"the width must be at least {2 * len(encoding)} to hold this encoding")
@@ -289,7 +287,15 @@ def read_out(params: Params, z: Array) -> Array:  # (p,) -> (c_u,)
 def self_attention(block: Params, tokens: Array, heads: int, head: Callable | None = None) -> Array:
     """Each token reads all the others:  B <- LN(B + Attn(B W_Q, B W_K, B W_V))        (Eq. 6)"""
     q, k, v = tokens @ block["q"], tokens @ block["k"], tokens @ block["v"]
+    if len(tokens) > 256 and jax.default_backend() == "cpu":  # m² scores would not fit its cache
+        head = partial(in_chunks, head or one_head)
     return layer_norm(block["norm"], tokens + attention(q, k, v, heads, head))
+
+
+def in_chunks(head: Callable, q: Array, k: Array, v: Array) -> Array:
+    """`head`, 16 queries at a time. `checkpoint` makes `grad` recompute scores, not store them."""
+    one_query = jax.checkpoint(lambda query: head(query[None], k, v)[0])
+    return jax.lax.map(one_query, q, batch_size=16)
 
 
 # 5. The five variants (Figure 1) --------------------------------------------------------------
@@ -568,7 +574,6 @@ def burgers() -> PDE:
     """A flow that carries itself along, and so steepens into fronts. The input is u at t = 0.
 
     u_t + u u_x = ν u_xx,  with u and u_x periodic in x.
-    Its exact solution is one head of attention: see examples/cole_hopf.py.
     """
 
     def residual(field: Field, a: Array, point: Array) -> Array:
@@ -610,8 +615,6 @@ def poisson() -> PDE:
 
 def for_physics(pde: PDE, max_cycles: int) -> PDE:
     """An index has no derivative, so physics-informed poisson encodes x and y. It also omits LN."""
-    if "index" not in dict(pde.query_encoding):
-        return pde
     return pde._replace(query_encoding=(("cycles", max_cycles),) * 2, readout_norm=False)
 
 
@@ -1004,7 +1007,7 @@ def pde_for(config: Config) -> PDE:
     if config.pde not in BENCHMARKS:
         raise InputError(f"{config.pde} is none of {list(BENCHMARKS)}: give `run` its task")
     pde = BENCHMARKS[config.pde][0]()
-    if config.loss != "data":
+    if config.loss != "data" and "index" in dict(pde.query_encoding):
         pde = for_physics(pde, config.max_cycles)
     if config.encoding == "tuned":  # the Transformer's waves barely change from x = 0 to 1
         in_space = "harmonics" if "periodic" in pde.conditions else "waves", config.max_cycles
@@ -1032,10 +1035,8 @@ def check_size(config: Config, pde: PDE) -> None:
     weights = p * (parts.branch * m + 2 * p * config.layers + 5 * p * config.depth)
     size = max(config.functions * (config.points * a_point + a_function), 4 * weights)
     if size > 2e9:
-        raise InputError(
-            f"with {m} sensors, a step would hold {size:.1e} numbers at once, past the limit of "
-            "2e9: lower --functions, --points or --width"
-        )
+        cause = f"with {m} sensors, a step would hold {size:.1e} numbers at once"
+        raise InputError(f"{cause}, past the limit of 2e9: lower --functions, --points or --width")
 
 
 def data_sets(config: Config, validation: bool = False) -> tuple[Data, Data]:

@@ -294,7 +294,8 @@ def by_the_book(config, pde, w, a, x):
 @pytest.mark.parametrize(
     "settings",
     [dict(variant=v, depth=n, preset=name) for v, n in MODELS for name in ("cpu", "paper")]
-    + [dict(variant=4, placement="both"), dict(pde="poisson", loss="physics", preset="paper")],
+    + [dict(variant=4, placement="both"), dict(pde="poisson", loss="physics", preset="paper")]
+    + [dict(pde="poisson", variant=5)],  # with so many sensors, self-attention goes in chunks
     ids=str,
 )
 def test_each_variant_is_the_papers_and_treats_points_one_by_one(settings):
@@ -309,6 +310,26 @@ def test_each_variant_is_the_papers_and_treats_points_one_by_one(settings):
         others = draw.random((6, 2))
         others[place] = x[i]
         assert abs(predict(params, a, others)[place, 0] - u[i]) < 1e-6
+
+
+def test_a_head_in_chunks_has_the_same_values_and_gradients():
+    q, k, v, cotangent = rng().normal(size=(4, 37, 4)).astype("float32")  # two chunks, and a rest
+
+    def value_and_gradients(head):
+        value, pull_back = jax.vjp(head, q, k, v)
+        return jnp.array([value, *pull_back(cotangent)])
+
+    whole = jax.jit(partial(value_and_gradients, da.one_head))()
+    chunked = jax.jit(partial(value_and_gradients, partial(da.in_chunks, da.one_head)))()
+    assert np.allclose(chunked, whole, atol=1e-5)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU takes all queries at once")
+def test_self_attention_over_many_sensors_never_stores_all_its_scores():
+    block, m = da.init_block(jax.random.key(0), 4), 2048
+    gradient = jax.jit(jax.grad(lambda tokens: da.self_attention(block, tokens, 1)[0, 0]))
+    memory = gradient.lower(jnp.zeros((m, 4))).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < m * m  # the scores alone would take four times that
 
 
 @pytest.mark.parametrize("variant, depth", MODELS)
