@@ -304,7 +304,6 @@ def in_chunks(head: Callable, q: Array, k: Array, v: Array) -> Array:
 # travels faster when the flow around it does. Variant 4 therefore adds the branch's summary of a
 # to each token, and variant 5 lets the tokens read each other. Variant 3 does that too, but keeps
 # the dot product. A table says which parameters a variant has, and those say which parts run.
-#
 # A model comes in two halves: `encode` runs once for each function, `decode` once for each point.
 
 
@@ -804,11 +803,12 @@ def soap_step(g: Array, old: dict[str, Any], decay: float) -> tuple[Array, dict[
     m = running_mean(g, old["m"])
     v = running_mean(rotated(g, old["bases"]) ** 2, old["v"])
     new = old | {"m": m, "v": v, "covariances": running_mean(covariances(g), old["covariances"])}
-
     ahead = 0.96 * m + 0.04 * g  # a long memory overshoots; a little of G damps that (Nesterov)
     root = v**0.5 + 1e-4 * v.mean() ** 0.5 + 1e-20
     boost = root**-0.3  # dividing by V^0.65 moves further where the gradients are small
     step = rotated(ahead, old["bases"]) / root * boost / boost.mean()
+    if "left" not in old["bases"]:  # unrotated, the steps of n similar inputs add up to n, not √n
+        step /= len(g) ** 0.5
     return rotated(step, jax.tree.map(jnp.transpose, old["bases"])), new
 
 
