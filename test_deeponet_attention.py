@@ -666,6 +666,17 @@ def test_soap_is_adam_in_the_eigenbases_of_the_gradients():
             v = (bases[0] ** 2).T @ v @ bases[1] ** 2
 
 
+def test_soap_moves_the_output_of_a_long_layer_by_the_root_of_its_number_of_inputs():
+    def moved(n):  # by the last of four steps, with n equal inputs
+        soap, g = da.soap(lambda step: 1.0, every=2), jnp.ones((n, 1))
+        state, update = soap.init(g), jax.jit(soap.update)
+        for _ in range(4):
+            step, state = update(g, state)
+        return abs(step.sum()) / n**0.5
+
+    assert moved(1024) == pytest.approx(moved(257), rel=0.01) and moved(1024) < 1
+
+
 def test_soap_trains_every_array_whatever_its_shape():
     params = [jnp.zeros(shape) for shape in [(), (3,), (300, 2), (2, 3, 4)]]
 

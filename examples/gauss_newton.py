@@ -69,7 +69,7 @@ def gauss_newton_step(
         jacobians.append(term_weight**0.5 * jacobian)
     guess = momentum * ravel_pytree(phi)[0]
     phi = gauss_newton(jnp.vstack(jacobians), jnp.hstack(rs), guess, damping)
-    rate = jnp.minimum(rate, 0.3 / jnp.linalg.norm(phi))  # r is linear only over a short way
+    rate = jnp.minimum(rate, 2 / jnp.linalg.norm(phi))  # r is linear only over a short way
     w, unravel = ravel_pytree(params)
     return unravel(w - rate * phi), unravel(phi), losses
 
@@ -88,7 +88,8 @@ def make_step(job: Any, momentum: float, damping: float) -> Callable:
     """A step on the loss of a planned run. A point is a random key, which each term reads."""
     config, (pde, scales) = job.config, problems.restated(da.support.method, job.model, job.units)
     operator = da.operator_for(config, pde, scales, head=job.model.head)
-    functions, points = (64, 4) if config.loss == "data" else (32, 8)
+    # A few steps on about 500 mismatches gain far more than many on half as many.
+    functions, points = 64 if config.loss == "data" else 48, 8
     counts = {} if config.loss == "physics" else {"data": points}
     if config.loss != "data":
         counts |= {"residual": points} | dict.fromkeys(pde.conditions, points // 4)
@@ -122,7 +123,7 @@ def make_step(job: Any, momentum: float, damping: float) -> Callable:
 
 @one_lapack_thread()
 def refine(
-    model: da.Model, task: da.Task | None = None, steps: int = 1000, rate: float = 0.3,
+    model: da.Model, task: da.Task | None = None, steps: int = 500, rate: float = 0.5,
     momentum: float = 0.95, damping: float | None = None,
 ) -> da.Model:  # fmt: skip
     """The better of `model` and its refinement, on the validation set, or a `task`'s test set."""
@@ -152,7 +153,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = da.Parser(description="Refine a saved model of dr, burgers or poisson.")
     parser.add_argument("checkpoint", type=Path)
     parser.add_argument("refined", type=Path, help="a new file, for the better model")
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=500)
     flags = parser.parse_args(argv)
 
     def work() -> None:
