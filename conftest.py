@@ -2,7 +2,6 @@
 
 import gc
 import os
-from importlib.metadata import version
 from pathlib import Path
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the workers already fill the cores
@@ -11,7 +10,4 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parent / "
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 os.environ.setdefault("JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS", "0")
 gc.set_threshold(100_000)  # tracing makes millions of small objects
-flags = "--xla_backend_optimization_level=1"
-if version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that its version lacks
-    flags += " --xla_cpu_use_fusion_emitters=false"  # the older emitters compile sooner
-os.environ.setdefault("XLA_FLAGS", flags)
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")

@@ -59,7 +59,7 @@ from solvers import InputError, unit_grid
 # readings into their p coefficients. Both are multilayer perceptrons (MLPs). Here and below,
 # parameters are plain dicts of arrays, and each `init_*` makes them for the function after it.
 
-Params = dict[str, Any]
+type Params = dict[str, Any]
 
 
 def init_weights(key: Array, n_in: int, n_out: int) -> Array:
@@ -69,7 +69,7 @@ def init_weights(key: Array, n_in: int, n_out: int) -> Array:
 
 def init_mlp(key: Array, sizes: Sequence[int], gain: float = 1.0) -> list[Params]:
     bias_key, *keys = jax.random.split(key, len(sizes))
-    weights = map(init_weights, keys, sizes[:-1], sizes[1:])
+    weights = [init_weights(key, sizes[i], sizes[i + 1]) for i, key in enumerate(keys)]
     first, *rest = [{"w": w, "b": jnp.zeros(w.shape[1])} for w in weights]
     # With zero biases, every unit of the first layer would bend at the same place, the origin.
     # Random ones spread the bends over the inputs' range, and a gain makes them sharper.
@@ -154,7 +154,7 @@ def one_head(q: Array, k: Array, v: Array) -> Array:  # (n, d_k), (m, d_k), (m, 
 def attention(q: Array, k: Array, v: Array, heads: int, head: Callable | None = None) -> Array:
     """(n, p), (m, p), (m, p) -> (n, p). Each of h groups of the channels goes through a head."""
     qs, ks, vs = (jnp.split(x, heads, axis=1) for x in (q, k, v))
-    return jnp.hstack(list(map(head or one_head, qs, ks, vs)))
+    return jnp.hstack([(head or one_head)(qs[i], ks[i], vs[i]) for i in range(heads)])
 
 
 # 3. Positional encodings and tokens -----------------------------------------------------------
@@ -166,7 +166,7 @@ def attention(q: Array, k: Array, v: Array, heads: int, head: Callable | None = 
 
 # An encoding has a (kind, number) for each coordinate, which chooses its ω. To begin with, you
 # need only "waves": (("waves", 3), ("waves", 1)) has up to 3 cycles in x, and up to 1 in t.
-Encoding = tuple[tuple[str, float], ...]
+type Encoding = tuple[tuple[str, float], ...]
 
 
 def frequencies(kind: str, number: float, count: int) -> Array:  # (count,)
@@ -401,7 +401,7 @@ def attention_deeponet(
 # says how far: Adam, for one, scales each weight's update by the usual size of its gradient.
 # A batch depends only on the key and the step's number, so a resumed run draws the same batches.
 
-Loss = Callable[[Any, Any, Array], dict[str, Array]]  # (params, data, key) -> its terms
+type Loss = Callable[[Any, Any, Array], dict[str, Array]]  # (params, data, key) -> its terms
 
 
 class State(NamedTuple):
@@ -501,8 +501,8 @@ REACTION = 0.01
 VISCOSITY = 0.01
 CONDUCTIVITY = 0.01
 
-Field = Callable[[Array], Array]  # a function of one point, such as u: (d,) -> (c_u,)
-Mismatch = Callable[[Field, Array, Array], Array]  # (u, a, point) -> 0 where u is right
+type Field = Callable[[Array], Array]  # a function of one point, such as u: (d,) -> (c_u,)
+type Mismatch = Callable[[Field, Array, Array], Array]  # (u, a, point) -> 0 where u is right
 
 
 class PDE(NamedTuple):
@@ -651,7 +651,7 @@ def data_set(pde: str, stream: int, count: int, solved: bool = True) -> Data:
 #
 #     u(x) = mean_u + std_u · network((a - mean_a) / std_a, x)
 
-Operator = Callable[[Params, Array], Field]  # (params, a) -> u
+type Operator = Callable[[Params, Array], Field]  # (params, a) -> u
 
 
 class Scales(NamedTuple):
@@ -685,7 +685,7 @@ def make_operator(
         gamma = partial(gamma_at, width=len(params["trunk"][-1]["b"]), summed=pde.summed)
         token_gamma = partial(gamma, encoding=pde.token_encoding)
         query_gamma = partial(gamma, encoding=pde.query_encoding)
-        readings, sensors = (a - scales.a_mean) / scales.a_std, jnp.asarray(pde.sensors)
+        readings, sensors = (a - scales.a_mean) / scales.a_std, jnp.array(pde.sensors, float)
         context = encode(
             params, readings, sensors, token_gamma, heads, activation, head=head, **options
         )

@@ -139,7 +139,7 @@ def test_solvers_converge_and_choose_enough_resolution(pde, coarse, fine, order)
     solve = getattr(solvers, "solve_" + {"dr": "diffusion_reaction"}.get(pde, pde))
     a = da.BENCHMARKS[pde][1](rng(), 6)
     refined = solve(a, resolution=fine)
-    assert max(map(distance, solve(a), refined)) < 1e-5
+    assert max(map(distance, solve(a), refined, strict=True)) < 1e-5
     errors = [distance(solve(a, resolution=n), refined) for n in (coarse, 2 * coarse)]
     assert errors[0] / errors[1] > 2**order
 
@@ -586,7 +586,7 @@ def test_a_data_set_pairs_each_value_with_its_point():  # Burgers' u at t = 0 is
 
 
 def same_parameters(one, other):
-    return all(map(np.array_equal, jax.tree.leaves(one), jax.tree.leaves(other)))
+    return all(map(np.array_equal, jax.tree.leaves(one), jax.tree.leaves(other), strict=True))
 
 
 def trained(loss, optimizer, params, steps, weights={}, chunk=100):  # noqa: B006

@@ -42,7 +42,7 @@ def _instructions(code: CodeType) -> Iterator[tuple[str, Any]]:
 def _contents(x: Any, seen: dict[int, Any], names: tuple = ()) -> Iterator[object]:
     """`names` are those in the code that refers to x, which say what it takes from a module."""
     parts: Any = ()
-    if isinstance(x, str | bytes | Number | None):
+    if isinstance(x, str | bytes | Number | slice | None):
         yield x
     elif isinstance(x, np.ndarray | jax.Array) and x.dtype.name.startswith(("f", "i", "u", "b")):
         yield x.shape, hashlib.sha256(np.asarray(x, np.float32).tobytes()).hexdigest()
@@ -61,7 +61,8 @@ def _contents(x: Any, seen: dict[int, Any], names: tuple = ()) -> Iterator[objec
         elif isinstance(x, FunctionType):
             yield from _of_function(x, seen)
         elif isinstance(x, type) and _is_ours(x.__module__):
-            parts = [x.__bases__, *(v for k, v in vars(x).items() if k[:2] != "__" or callable(v))]
+            members = {k: v for k, v in vars(x).items() if not k.startswith("__annotate")}
+            parts = [x.__bases__, *(v for k, v in members.items() if k[:2] != "__" or callable(v))]
         elif _is_ours(type(x).__module__):
             parts = type(x), getattr(x, "__dict__", None)
         else:  # a library's object, which may wrap a function of ours

@@ -1,6 +1,7 @@
 """A problem and a model in physical units, restated for the main file on the unit box."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,8 +15,8 @@ from solvers import InputError
 
 from .method import PDE, Config, Data, Method, Scales
 
-Field = Callable[[Array], Array]  # a function of one point
-Mismatch = Callable[[Field, Array, Array], Any]  # (u, a, point) -> 0 where u is right
+type Field = Callable[[Array], Array]  # a function of one point
+type Mismatch = Callable[[Field, Array, Array], Any]  # (u, a, point) -> 0 where u is right
 NETWORK = "token_encoding", "query_encoding", "summed", "readout_norm"
 SHARED = *NETWORK, "sensors", "residual", "conditions", "constrain", "weights"  # with a `PDE`
 
@@ -206,7 +207,7 @@ def standardised(model: Model, data: Data) -> Data:
         rows = map(scale.standardise, x)  # one at a time, to spare memory
         return jax.device_put(np.fromiter(rows, (model.dtype, x.shape[1:]), len(x)))
 
-    return type(data)(*map(scaled, model.outer_scales, data))
+    return type(data)(*(scaled(*pair) for pair in zip(model.outer_scales, data, strict=True)))
 
 
 def network(method: Method, model: Model, a: Array) -> Field:
@@ -233,6 +234,15 @@ def wave(problem: Problem, k: Array, phase: Array) -> Field:
         return np.array(problem.output_offset) + np.array(problem.output_scale) * height
 
     return of_one_point(u, problem.box.shape[1])
+
+
+def traced_anew(users_code: object) -> ExitStack:
+    """Goes around a user's code in float64: a cached trace fixes a NumPy constant's precision."""
+    stack = ExitStack()
+    if users_code:
+        jax.clear_caches()
+        stack.callback(jax.clear_caches)
+    return stack
 
 
 def typical_sizes(problem: Problem, inputs: np.ndarray, physics: bool) -> dict[str, list[float]]:

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -123,7 +123,7 @@ class Job:
             saved.check_outputs(self.predict, model)
         return saved
 
-    def following(self, saved: dict[str, Any]) -> "Job":
+    def following(self, saved: dict[str, Any]) -> Self:
         """This job with the name, scales and units that a checkpoint of it has."""
         a, x, u = (Scale(*each) for each in nested_tuples(saved["scales"]))
         name, units, was = saved["config"]["pde"], nested_tuples(saved.get("units", [])), self.model
@@ -231,9 +231,10 @@ def plan(
         raise InputError("the values never vary, so there is nothing to learn")
     model = Model(start.params if start else {}, config, problem, *scales, method.one_head, None)
     model = replace(model, training_range=training_range.gained(model, task.train, start, notes))
-    if own and problem.sanity_checks:
-        sanity_checks.check(method, model, task.train.inputs)
-    sizes = problems.typical_sizes(problem, task.train.inputs, physics) if own else {}
+    with problems.traced_anew(own and (physics or problem.constrain)):
+        if own and problem.sanity_checks:
+            sanity_checks.check(method, model, task.train.inputs)
+        sizes = problems.typical_sizes(problem, task.train.inputs, physics) if own else {}
     # Terms in different units cannot be added, so those of a `unit_free` problem are divided.
     divided = [name for name in sizes if name != "constrain" and problem.unit_free]
     units = tuple((name, tuple(size or 1.0 for size in sizes[name])) for name in divided)

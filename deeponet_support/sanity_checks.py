@@ -124,7 +124,7 @@ class Checks:
                     raise InputError(f"{name} returns an empty array: is a slice past the end?")
             return ravel_pytree(result)[0]
 
-        u = wave(self.problem, *(x[0] for x in self.waves))
+        u = wave(self.problem, *jax.tree.map(lambda x: x[0], self.waves))
         return jax.eval_shape(partial(numbers, u), self.inputs[0], self.points[0, 0]).size
 
     def indices(self, term: Mismatch) -> str:

@@ -7,7 +7,7 @@ Each function takes inputs (N, m, c_a), points (P, d) or (N, P, d), and `extrapo
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 
 import jax
@@ -24,7 +24,7 @@ from deeponet_support import problems
 from deeponet_support.training_range import for_each_function
 from solvers import InputError
 
-Probe = Callable[[da.Model, Array], da.Field]  # (model, a) -> a function of one point
+type Probe = Callable[[da.Model, Array], da.Field]  # (model, a) -> a function of one point
 
 
 def solution(model: da.Model, a: Array) -> da.Field:
@@ -44,9 +44,16 @@ def _compiled(probe: Probe, structure: object) -> Callable:
     return at_points
 
 
-def _at_points(probe: Probe, model: da.Model, a: Array, points: Array) -> Array:
-    with jax.enable_x64(True):  # so that an offset in the data costs no digits
-        return _compiled(probe, jax.tree.structure(model))(model, a, points)
+def _probed(
+    probe: Probe, model: da.Model, inputs: ArrayLike, points: ArrayLike, extrapolate: bool
+) -> np.ndarray:
+    def at_points(model: da.Model, a: Array, points: Array) -> Array:
+        with jax.enable_x64(True):  # so that an offset in the data costs no digits
+            return _compiled(probe, jax.tree.structure(model))(model, a, points)
+
+    users_code = not model.is_benchmark and (model.problem.constrain or probe is _residual)
+    with problems.traced_anew(users_code):
+        return for_each_function(at_points, model, inputs, points, extrapolate)
 
 
 def _weights(model: da.Model, a: Array) -> da.Field:
@@ -75,7 +82,7 @@ def attention_weights(
     """The cross-attention that each point pays to each sensor: (N, P, depth, h, m)."""
     if not da.VARIANTS[model.config.variant].cross_attention:
         raise InputError(f"variant {model.config.variant} has no cross-attention; try 2, 4 or 5")
-    return for_each_function(partial(_at_points, _weights), model, inputs, points, extrapolate)
+    return _probed(_weights, model, inputs, points, extrapolate)
 
 
 def _sensitivity(model: da.Model, a: Array) -> da.Field:
@@ -86,7 +93,7 @@ def sensitivity(
     model: da.Model, inputs: ArrayLike, points: ArrayLike, extrapolate: bool = False
 ) -> np.ndarray:
     """∂u(point) / ∂(each sensor's reading): (N, P, c_u, m, c_a)."""
-    return for_each_function(partial(_at_points, _sensitivity), model, inputs, points, extrapolate)
+    return _probed(_sensitivity, model, inputs, points, extrapolate)
 
 
 def _residual(model: da.Model, a: Array) -> da.Field:
@@ -102,5 +109,5 @@ def pde_residual(
     """How far the prediction is from obeying the PDE: (N, P), or (N, P, equations)."""
     if "index" in dict(model.problem.query_encoding):
         raise InputError("a model defined on grid nodes only has no derivatives, so no residual")
-    r = for_each_function(partial(_at_points, _residual), model, inputs, points, extrapolate)
+    r = _probed(_residual, model, inputs, points, extrapolate)
     return r[..., 0] if r.shape[2:] == (1,) else r

@@ -23,8 +23,8 @@ from solvers import InputError
 
 HERE = Path(__file__).resolve().parent
 FORMAT = 2
-Record = dict[str, Any]
-Job = tuple[Record, Callable[[], Record]]  # what names a run, and what makes its results
+type Record = dict[str, Any]
+type Job = tuple[Record, Callable[[], Record]]  # what names a run, and what makes its results
 
 
 def machine() -> Record:

@@ -68,7 +68,7 @@ def cell_times(cells: list[dict[str, Any]]) -> dict[str, Any]:
         found["inference_ms"] = inference_ms(predict, data.inputs[:1], data.points)
         return found | dict(device=jax.devices()[0].device_kind)
 
-    return {"cells": list(map(times, configs, predicts))}
+    return {"cells": [times(*pair) for pair in zip(configs, predicts, strict=True)]}
 
 
 def training(validation: bool = False, **settings: Any) -> dict[str, Any]:

@@ -28,7 +28,7 @@ CLAIMS = {
     9: "Self-attention on top of cross-attention helps: variant 5 beats variant 2",
     10: "The global branch gives no consistent gain: variant 4 does not always beat variant 2",
 }
-Estimate = tuple[float, float, float] | None  # a ratio and its 95% interval; None without results
+type Estimate = tuple[float, float, float] | None  # a ratio and its 95% interval, if it has run
 
 
 def cell(

@@ -65,7 +65,7 @@ def test_a_run_writes_its_files_and_a_new_process_predicts_the_same(out):
         "np.save(out / 'u.npy', da.predict(da.load(out / 'seed0.npz'), d['a'], d['x']))"
     )
     subprocess.run([sys.executable, "-c", script, out], cwd=ROOT, check=True)
-    errors = list(map(distance, np.load(out / "u.npy"), test.values[..., 0]))
+    errors = list(map(distance, np.load(out / "u.npy"), test.values[..., 0], strict=True))
     assert np.allclose(errors, result["runs"][0]["errors"], rtol=1e-12)
     assert np.allclose(
         [np.mean(errors), np.std(errors)], [result["error_mean"], result["error_std"]]

@@ -5,7 +5,7 @@ import jax
 import look_inside
 import numpy as np
 import pytest
-from helpers import decay, untrained
+from helpers import decay, quick, untrained
 
 import deeponet_attention as da
 import solvers
@@ -72,3 +72,13 @@ def test_the_figures_greens_function_rebuilds_the_solution():  # Poisson's equat
     assert np.allclose(rebuilt, [u[node] for node in nodes])
     with pytest.raises(ValueError, match="dr or poisson"):
         attention_figure.draw(untrained(pde="burgers"))
+
+
+def test_a_users_compiled_helper_serves_both_predict_and_the_probes():
+    rates = np.array([1.0, 2.0])
+    scaled = jax.jit(lambda u: rates * u)
+    task = decay(constrain=lambda u, a, x: scaled(u), residual=lambda u, a, x: scaled(u(x)))
+    model, _ = da.run(quick(), task=task)
+    a, x = task.test.inputs[:1], np.array([[0.5]])
+    residual = look_inside.pde_residual(model, a, x)
+    assert np.allclose(residual, rates * da.predict(model, a, x), rtol=1e-4)

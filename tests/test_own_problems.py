@@ -181,7 +181,7 @@ def test_sizes_past_the_limits_are_refused_before_any_work(flags, tmp_path, caps
 
 def test_running_out_of_memory_is_one_line(capsys):
     assert exit_status(lambda: np.ones(2**55)) == 2
-    assert exit_status(lambda: jax.jit(lambda: jnp.arange(2**44, dtype=float))()) == 2
+    assert exit_status(lambda: jnp.ones(2**44)) == 2
     assert capsys.readouterr().err.count("out of memory") == 2
 
 

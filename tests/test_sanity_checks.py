@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import METHOD, SQUARE, quick, untrained
+from helpers import METHOD, SQUARE, decay, quick, untrained
 from jax.scipy.ndimage import map_coordinates
 
 import deeponet_attention as da
@@ -188,3 +188,13 @@ def test_a_run_makes_the_checks_before_it_writes_anything(tmp_path):
     with pytest.raises(ValueError, match="singular"):
         da.run_seeds(da.configure(loss="physics"), [0], tmp_path / "out", task)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_compiled_helper_with_a_numpy_constant_trains_before_and_after_the_checks():
+    rates = np.array([1.0, 2.0])
+    scaled = jax.jit(lambda u: rates * u)
+    scaled(jnp.ones(2))  # traced in float32, then by the checks in float64, then in float32 again
+    task = decay(residual=lambda u, a, x: scaled(u(x)))
+    plain = decay(residual=lambda u, a, x: jnp.array([1.0, 2.0]) * u(x))
+    found, expected = (da.run(quick(loss="physics"), task=each)[1] for each in (task, plain))
+    assert np.allclose(found["history"]["residual"], expected["history"]["residual"])

@@ -22,7 +22,7 @@ SPACE = rf".?.?m|\w*met(er|re)s?|in\w*|ft|feet|px|pixels?|rad\w*|deg(rees?)?|.?h
 PURE = r"|-|1|a\.?u\.?|units?|norm\w*|non-?dim\w*|dimensionless|./."
 COORDINATES = {"x": SPACE, "y": SPACE, "z": SPACE, "t": TIME}  # and the units that each may have
 
-Rows = dict[int, list[str]]  # by line
+type Rows = dict[int, list[str]]  # by line
 
 
 class Table(NamedTuple):

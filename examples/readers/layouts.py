@@ -45,7 +45,7 @@ class Reading(NamedTuple):
     offered: bool = True  # if not, it is taken only when --layout names it
 
 
-Readings = dict[str, Reading]
+type Readings = dict[str, Reading]
 
 
 def _joined(name: str, entries: list) -> np.ndarray:
