@@ -293,9 +293,10 @@ def self_attention(block: Params, tokens: Array, heads: int, head: Callable | No
 
 
 def in_chunks(head: Callable, q: Array, k: Array, v: Array) -> Array:
-    """`head`, 16 queries at a time. `checkpoint` makes `grad` recompute scores, not store them."""
-    one_query = jax.checkpoint(lambda query: head(query[None], k, v)[0])
-    return jax.lax.map(one_query, q, batch_size=16)
+    """`head`, 128 queries at a time. `checkpoint` makes `grad` recompute scores, not store them."""
+    chunks = jnp.resize(q, (math.ceil(len(q) / 128), 128, q.shape[1]))  # repeats fill the last one
+    results = jax.lax.map(jax.checkpoint(lambda chunk: head(chunk, k, v)), chunks)
+    return jnp.vstack(results)[: len(q)]
 
 
 # 5. The five variants (Figure 1) --------------------------------------------------------------

@@ -313,7 +313,7 @@ def test_each_variant_is_the_papers_and_treats_points_one_by_one(settings):
 
 
 def test_a_head_in_chunks_has_the_same_values_and_gradients():
-    q, k, v, cotangent = rng().normal(size=(4, 37, 4)).astype("float32")  # two chunks, and a rest
+    q, k, v, cotangent = rng().normal(size=(4, 261, 4)).astype("float32")  # two chunks, and a rest
 
     def value_and_gradients(head):
         value, pull_back = jax.vjp(head, q, k, v)
