@@ -125,8 +125,7 @@ def deeponet(params: Params, a: Array, x: Array) -> Array:  # (m, c_a), (d,) -> 
 # The branch must squeeze a into p numbers before it knows x, so every solution is a sum of the
 # same p basis functions, and no training can beat the best p of them. That floor is high for a
 # steep front that may stand anywhere, and for a rough source whose effect is local. For a smooth
-# source it is tiny; there, only the training falls short. We would like each point to choose the
-# sensors that it reads:
+# source it is tiny, and only the training falls short. Attention lets a point choose its sensors:
 #
 #     Attn(Q, K, V) = softmax(Q Kᵀ / √d_k) V                                                (Eq. 4)
 #

@@ -87,7 +87,8 @@ def parameters(**settings: Any) -> str:
 
 def size_tables(preset: str) -> tuple[str, str]:
     """Tables 1 and 2, which need no runs."""
-    names = "width", "heads", "layers", "functions", "points", "steps", "learning_rate"
+    names = ["width", "heads", "layers", "train_functions"]
+    names += ["functions", "points", "steps", "learning_rate"]
     configs = {(p, loss): da.configure(pde=p, loss=loss, preset=preset) for p, loss in PAIRS}
     return (
         by_pair(" | ".join(map(da.flag, names)), lambda *key: map(vars(configs[key]).get, names)),
